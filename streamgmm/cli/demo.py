@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @click.option("--overwrite", is_flag=True, help="Replace the output even if it is no report.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Another seed gives other traffic.")
 def demo(output: Path | None, overwrite: bool, seed: int) -> None:
-    """Watch a generated stream, and catch a new topic and a burst of junk in it.
+    """Catch a new topic and a burst of junk in a generated stream.
 
     Needs no broker, GPU or download, and ends by writing a report.
 

@@ -14,7 +14,7 @@ import click
 from streamgmm.cli.inputs import field_options, input_arguments, skip_bad_rows_option
 from streamgmm.cli.shared import hardware_options, model_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
-from streamgmm.errors import InputError
+from streamgmm.errors import InputError, ModelFileError
 from streamgmm.options import FitOptions, StreamOptions
 
 if TYPE_CHECKING:
@@ -127,21 +127,17 @@ def progress_bar(hidden: bool = False) -> Iterator[Callable[[str, int, int], Non
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
-    """A model may replace a model, but no data. Find out now, and not after the fit."""
-    from streamgmm.connectors.files.formats import SUFFIXES, format_suffix
+    """A model may replace a model, but nothing else. Find out now, and not after the fit."""
     from streamgmm.connectors.files.output import refuse_protected
     from streamgmm.pipeline.state import CHECKPOINT
 
     refuse_protected(output, inputs)
-    if output.exists():
-        if output.name == CHECKPOINT:
-            raise InputError(
-                f"{output} is a state's checkpoint; use consume --replace-model to change its model"
-            )
-        if not output.is_file() or SUFFIXES.get(format_suffix(output.name), "safetensors") != "safetensors":
-            raise InputError(
-                f"{output} exists and is not a model; choose another name, such as model.safetensors"
-            )
+    if output == Path("-"):
+        raise InputError("a model cannot go to standard output; name a file, such as model.safetensors")
+    if output.exists() and output.name == CHECKPOINT:
+        raise InputError(f"{output} is a state's checkpoint; use consume --replace-model to change its model")
+    if output.exists() and not _is_empty_or_a_model(output):
+        raise InputError(f"{output} exists and is not a model that can be read; choose another name")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output.parent).close()
@@ -149,13 +145,26 @@ def check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError(f"cannot write {output}: {error.strerror}") from None
 
 
+def _is_empty_or_a_model(path: Path) -> bool:
+    """By its content: embeddings come as safetensors too, and a model may have any name."""
+    from streamgmm.online import storage
+
+    if path.is_file() and not path.stat().st_size:
+        return True
+    try:
+        storage.describe(path)
+    except ModelFileError:
+        return False
+    return True
+
+
 def _summarize(model: "Model", asked: FitOptions) -> None:
     summary = model.summary
-    clusters = f"{model.n_clusters} clusters" + (" (chosen)" if asked.n_components == "auto" else "")
-    rank = f" of rank {model.rank}" if model.covariance_type == "lowrank" else ""
-    shape = f"{model.covariance_type} covariance{rank}" + (
-        " (chosen)" if asked.covariance_type == "auto" else ""
-    )
+    clusters = f"{model.n_clusters} cluster" + "s" * (model.n_clusters > 1)
+    clusters += " (chosen)" * (asked.n_components == "auto")
+    shape = f"{model.covariance_type} covariance"
+    shape += f" of rank {model.rank}" * (model.covariance_type == "lowrank")
+    shape += " (chosen)" * (asked.covariance_type == "auto")
     logger.info("%s rows of %d dimensions: %s, %s", f"{summary.n_rows:,}", model.n_features, clusters, shape)
     logger.info(
         "%s after %d iterations in %.1f s; log-likelihood %.3f a row",

@@ -41,7 +41,7 @@ def report(
     stream_changes: dict[str, Any],
     device: str,
 ) -> None:
-    """Write one HTML page on the clusters, their changes and the anomalies.
+    """Write an HTML page on the clusters, changes and anomalies.
 
     MODEL is a model file or a state folder, even one that is in use. The page describes the traffic
     that the model remembers, or else INPUT, which is scored and never learned.

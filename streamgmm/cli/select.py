@@ -87,9 +87,10 @@ def select(
     fields: Fields,
     device: str,
 ) -> None:
-    """Compare numbers and shapes of clusters by BIC, AIC and held-out likelihood.
+    """Compare numbers and shapes of clusters.
 
-    Each candidate is fitted twice. For a quick choice of the number alone, use `fit -k auto`.
+    Each candidate is fitted twice, for BIC and AIC and for the likelihood of held-out rows. For a quick
+    choice of the number alone, use `fit -k auto`.
 
     \b
     Example:

@@ -36,9 +36,11 @@ def bundle(argument: str, build: Callable[..., Any], *options: Decorator) -> Dec
 
 
 def _parse_count(value: str) -> int | str:
-    if value != "auto" and not value.isdecimal():
-        raise ValueError(f"{value!r} is neither a whole number nor 'auto'")
-    return value if value == "auto" else int(value)
+    if value.lower() == "auto":
+        return "auto"
+    if not value.isdecimal() or not int(value):
+        raise ValueError(f"{value!r} is neither a count from 1 up nor 'auto'")
+    return int(value)
 
 
 def _given(**values: Any) -> dict[str, Any]:
