@@ -18,7 +18,7 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from streamgmm.errors import InputError
-from streamgmm.interop.arrays import Embed, as_array, as_rows, like, result_like
+from streamgmm.interop.arrays import Embed, as_array, as_rows, fill_gaps, like, result_like
 from streamgmm.interop.conversion import options_of, stand_in_rows, to_gaussian_mixture
 from streamgmm.interop.parameters import Parameters
 from streamgmm.interop.settings import Settings, parameters_of, seed_of
@@ -45,8 +45,8 @@ class Anomalies(NamedTuple):
 class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: ignore[misc]
     """A Gaussian mixture with lasting cluster IDs and calibrated anomaly scores, that can follow a stream.
 
-    Rows `X` (n, D) may be an array, a memory map, a tensor, a data frame or a DataLoader. Tensors are
-    answered with tensors on the same device, and everything else with arrays.
+    Rows `X` (n, D) may be an array, memory map, tensor, data frame, column of vectors or DataLoader.
+    Tensors are answered with tensors on the same device, and everything else with arrays.
 
     >>> import numpy as np
     >>> X = np.random.default_rng(0).normal(size=(600, 2)) + np.repeat([[0, 0], [9, 0], [0, 9]], 200, axis=0)
@@ -118,22 +118,24 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
         cite rows by `ids`. With no model yet, it starts from this batch and refits as more rows arrive.
         """
         with self._threads(), self._in_step() as ranks:
-            share = Share.of(own := self._rows(X), ranks)
+            own, causes = self._rows_with_gaps(X)
+            share = Share.of(own, ranks)
             x = all_rows(share)
             ids, texts = all_labels(share, "ids", _listed(ids)), all_labels(share, "texts", _listed(texts))
-            if self.__sklearn_is_fitted__():
-                result, self._warm_up = self._streaming().process(x, ids=ids, texts=texts, learn=learn), None
+            if self.__sklearn_is_fitted__() or not learn:
+                result = self._streaming().process(x, ids=ids, texts=texts, learn=learn)
+                self._warm_up = None if learn else self._warm_up
             else:
                 options, stream = self._fit_options(x), self._stream_options()
                 model, result = Model.bootstrap(x, options, stream, device=self.device, ids=ids, texts=texts)
                 self._adopt(X, x, model)
-            return result_like(own, own_result(share, result))
+            return result_like(own, own_result(share, result), causes)
 
     def evaluate(self, X: Any) -> Result:
         """The fields that `process` gives, as `streamgmm score` does: nothing is learned or changed."""
-        x = self._rows(X)
+        x, causes = self._rows_with_gaps(X)
         with self._threads():
-            return result_like(x, self._streaming().score(x))
+            return result_like(x, self._streaming().score(x), causes)
 
     def predict(self, X: Any) -> Any:
         """The ID (n,) of each row's most probable cluster."""
@@ -213,13 +215,6 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
         return estimator
 
     @classmethod
-    def from_model(cls, model: Model) -> Self:
-        """An estimator around this very model."""
-        estimator = cls(**parameters_of(model), device=str(model.frame.centre.device))
-        estimator.model_, estimator.n_features_in_ = model, model.n_features
-        return estimator
-
-    @classmethod
     def from_sklearn(cls, mixture: Any, X: Any = None, **parameters: Any) -> Self:
         """With the very parameters of a fitted `GaussianMixture`, ready to score and to go on learning.
 
@@ -228,8 +223,12 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
         options = options_of(mixture) | parameters
         start = {f"{name}_init": getattr(mixture, f"{name}_") for name in ("weights", "means", "precisions")}
         estimator: Self = cls(**options).set_params(**start, max_iter=0, n_init=1)
+        if hasattr(X, "columns"):
+            validate_data(mixture, X, reset=False, skip_check_array=True)
         estimator.fit(stand_in_rows(mixture) if X is None else X)
         estimator.set_params(**options, **dict.fromkeys(start))
+        if hasattr(mixture, "feature_names_in_"):
+            estimator.feature_names_in_ = mixture.feature_names_in_
         return estimator
 
     def to_sklearn(self) -> Any:
@@ -288,13 +287,11 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
 
     def _fitted(self, given: Any, x: Array, sample_weight: Array | None, ranks: Ranks) -> Model:
         options, start = self._fit_options(x), self._start()
-        if self.warm_start and self.__sklearn_is_fitted__():
+        if self.warm_start and self.__sklearn_is_fitted__() and self._same_count_and_family():
             self._check_features(given, x, reset=False)
-            options, start = (
-                replace(options, n_components=self.n_components_, n_init=1),
-                self._present_start(),
-            )
-        return Model.fit(
+            options = replace(options, n_components=self.n_components_, n_init=1)
+            start = self._present_start()
+        model = Model.fit(
             x,
             options,
             self._stream_options(),
@@ -304,6 +301,13 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
             progress=self._progress,
             ranks=ranks,
         )
+        model.options = replace(model.options, n_components=self.n_components)
+        return model
+
+    def _same_count_and_family(self) -> bool:
+        """As were asked of the model. Its count may have changed since, by births."""
+        asked = self.model_.options
+        return (self.n_components, self.covariance_type) == (asked.n_components, asked.covariance_type)
 
     def _present_start(self) -> Start:
         precisions = None if self.covariance_type_ == "lowrank" else self.precisions_
@@ -316,13 +320,14 @@ class StreamingGMM(Settings, Parameters, DensityMixin, BaseEstimator):  # type: 
     def _rows(self, given: Any) -> Array:
         """The rows, checked against the model if there is one. Plain arrays skip scikit-learn's checks."""
         x = as_rows(given)
-        if self.__sklearn_is_fitted__():
-            plain = (
-                x is given and x.shape[1] == self.n_features_in_ and not hasattr(self, "feature_names_in_")
-            )
-            if not plain:
-                self._check_features(given, x, reset=False)
+        plain = x is given and not hasattr(self, "feature_names_in_")
+        if self.__sklearn_is_fitted__() and not (plain and x.shape[1] == self.n_features_in_):
+            self._check_features(given, x, reset=False)
         return x
+
+    def _rows_with_gaps(self, given: Any) -> tuple[Array, dict[int, str]]:
+        filled, causes = fill_gaps(given, getattr(self, "n_features_in_", None))
+        return self._rows(filled), causes
 
     def _check_features(self, given: Any, x: Array, reset: bool) -> None:
         try:

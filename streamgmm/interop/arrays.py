@@ -1,8 +1,9 @@
 """Whatever Python callers hold their rows in, and answers in the same kind."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -27,21 +28,37 @@ def as_rows(given: Any, embed: Embed | None = None) -> Array:
     if isinstance(given, Tensor):
         require_matrix(given)
         return given
-    if (
-        type(given) in (np.ndarray, np.memmap)
-        and given.dtype.kind in "biuf"
-        and given.ndim == 2
-        and given.size
-    ):
-        plain: NDArray[Any] = given
-        return plain
+    rows: NDArray[Any] = _unpacked(given)
+    if type(rows) in (np.ndarray, np.memmap) and rows.dtype.kind in "biuf" and rows.ndim == 2 and rows.size:
+        return rows
     try:
-        checked: NDArray[Any] = check_array(
-            given, dtype=[np.float64, np.float32, np.float16], ensure_all_finite=False, ensure_min_samples=0
+        rows = check_array(
+            rows, dtype=[np.float64, np.float32, np.float16], ensure_all_finite=False, ensure_min_samples=0
         )
     except ValueError as error:
         raise InputError(str(error)) from None
-    return checked
+    return rows
+
+
+def fill_gaps(given: Any, width: int | None) -> tuple[Any, dict[int, str]]:
+    """A list of vectors with NaN in place of each that is missing or of another width, and the causes.
+
+    Anything else, a list that is a matrix too, comes back as it is. `width` defaults to the commonest.
+    """
+    rows = _unpacked(given)
+    if not isinstance(rows, list | tuple):
+        return given, {}
+    sizes = [len(row) if isinstance(row, Sized) and not isinstance(row, str) else 0 for row in rows]
+    if len(set(sizes)) == 1 and rows[0] is not None:
+        return given, {}
+    width = width or mode([size for size in sizes if size] or [1])
+    causes = {
+        at: f"{size} values, but the model has {width} dimensions" if size else "no vector"
+        for at, size in enumerate(sizes)
+        if size != width
+    }
+    gap = np.full(width, np.nan, np.float32)
+    return [gap if at in causes else row for at, row in enumerate(rows)] or np.empty((0, width)), causes
 
 
 def as_array(given: Any) -> Array | None:
@@ -63,9 +80,16 @@ def like(x: Array, values: Array) -> Any:
     return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
-def result_like(x: Array, result: Result) -> Result:
+def result_like(x: Array, result: Result, causes: dict[int, str]) -> Result:
+    """With columns `like` the rows, and the `causes` of the gaps that were filled in them."""
     columns = {name: like(x, value) for name, value in vars(result).items() if isinstance(value, np.ndarray)}
-    return replace(result, **columns)
+    return replace(result, **columns, errors=result.errors | causes)
+
+
+def _unpacked(given: Any) -> Any:
+    """A data frame's column of vectors as a list of them."""
+    holds_objects = getattr(getattr(given, "dtype", None), "kind", None) == "O"
+    return list(given) if holds_objects and given.ndim == 1 else given
 
 
 def _embedding_in(batch: Any) -> Any:
@@ -76,16 +100,29 @@ def _embedding_in(batch: Any) -> Any:
     return batch["embedding"]
 
 
+def _batch_rows(embedded: Any) -> NDArray[Any]:
+    # A DataLoader collates lists into a tensor for each column, and nothing tells those from rows.
+    if isinstance(embedded, list | tuple) and any(isinstance(item, Tensor) for item in embedded):
+        raise InputError(
+            "a batch is a list of tensors, not one matrix; pass embed= to pick or stack the rows. "
+            "If the dataset's vectors are Python lists, torch.stack(batch, dim=1) does that"
+        )
+    return to_tensor(as_rows(embedded), torch.device("cpu")).numpy()
+
+
 def _spool(batches: Iterable[Any], embed: Embed) -> NDArray[Any]:
     """One pass over the batches, into a temporary file that lasts as long as its memory map."""
-    first, count = None, 0
+    first, columns, count = None, None, 0
     # A DataLoader draws from the global generator whenever it is iterated, even if it does not shuffle.
     with tempfile.TemporaryFile() as file, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for batch in batches:
-            rows = to_tensor(as_rows(embed(batch)), torch.device("cpu")).numpy()
-            first = rows if first is None else first
+            embedded = embed(batch)
+            rows, names = _batch_rows(embedded), list(getattr(embedded, "columns", ()))
+            first, columns = rows if first is None else first, columns or names
             if rows.shape[1] != first.shape[1]:
                 raise InputError(f"row {count} has {rows.shape[1]} values, but row 0 has {first.shape[1]}")
+            if names and names != columns:
+                raise InputError(f"the columns at row {count} differ from the first batch's in name or order")
             file.write(rows.astype(first.dtype, copy=False).data)
             count += len(rows)
         if first is None or not count:

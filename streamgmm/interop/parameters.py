@@ -1,4 +1,4 @@
-"""A model's parameters as scikit-learn names and shapes them, and the way to and from `GaussianMixture`."""
+"""A model's parameters as scikit-learn names and shapes them."""
 
 from typing import Any
 

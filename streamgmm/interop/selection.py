@@ -21,8 +21,8 @@ class Selection:
 
 def select_model(
     X: Any,
-    n_components: Iterable[int] = range(2, 9),
-    covariance_types: str | Iterable[str] = "auto",
+    n_components: int | Iterable[int] = range(2, 9),
+    covariance_type: str | Iterable[str] = "auto",
     *,
     criterion: str = CRITERIA[0],
     **parameters: Any,
@@ -35,8 +35,9 @@ def select_model(
     if criterion not in CRITERIA:
         raise InputError(f"criterion must be one of {', '.join(CRITERIA)}, but is {criterion!r}")
     x, estimator = as_rows(X), StreamingGMM(**parameters)
-    families = [covariance_types] if isinstance(covariance_types, str) else covariance_types
-    plans = plan(estimator._fit_options(x), n_components, families)
+    counts = n_components if isinstance(n_components, Iterable) else [n_components]
+    families = [covariance_type] if isinstance(covariance_type, str) else covariance_type
+    plans = plan(estimator._fit_options(x), counts, families)
     with estimator._threads():
         comparison = compare(x, plans, resolve_device(estimator.device), estimator._progress)
     best = comparison.winners[criterion]

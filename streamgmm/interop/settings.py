@@ -102,7 +102,12 @@ class Settings:
     def _fit_options(self, x: Array) -> FitOptions:
         given = {f.name: getattr(self, _RENAMED.get(f.name, f.name)) for f in fields(FitOptions)}
         given.update(seed=seed_of(self.random_state), dtype=precision_of(x, self.dtype))
-        return FitOptions(**given)
+        given.update(normalize=bool(self.normalize), variational=bool(self.variational))
+        try:
+            return FitOptions(**given)
+        except InputError as error:
+            name, _, complaint = str(error).partition(" ")
+            raise InputError(f"{_RENAMED.get(name, name)} {complaint}") from None
 
     def _stream_options(self) -> StreamOptions:
         return StreamOptions(**{field.name: getattr(self, field.name) for field in fields(StreamOptions)})

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from python_helpers import FAMILIES, blobs
+from sklearn.exceptions import NotFittedError
 from sklearn.metrics import adjusted_rand_score
 from stream_helpers import draw, eventful_stream, parse_lines, saved
 
@@ -80,9 +81,26 @@ def test_a_bad_row_is_refused_and_changes_nothing(begin, method):
 def test_empty_batches_are_answered():
     gmm = StreamingGMM(3).partial_fit(X).partial_fit(X[:0])
     assert gmm.predict_proba(X[:0]).shape == (0, 3)
-    assert len(gmm.predict(X[:0])) == len(gmm.process(X[:0])) == 0
+    assert len(gmm.predict(X[:0])) == len(gmm.process(X[:0])) == len(gmm.process([])) == 0
     with pytest.raises(InputError, match="0 rows are too few for 3"):
         StreamingGMM(3).fit(X[:0])
+
+
+@pytest.mark.parametrize("holder", [list, pd.Series])
+def test_missing_and_ragged_vectors_are_marked(holder):
+    rows = holder([X[0, :3], None, *X[2:]])
+    gmm, causes = StreamingGMM(3), {0: "3 values, but the model has 4 dimensions", 1: "no vector"}
+    for result in (gmm.process(rows), gmm.evaluate(rows), gmm.process(rows)):
+        assert result.errors == causes
+        assert_array_equal(result.cluster_id, [-1, -1, *gmm.predict(X[2:])])
+    assert gmm.process(holder([None])).errors == {0: "no vector"}
+    with pytest.raises(InputError, match="single sample"):
+        gmm.process(holder(X[0]))
+
+
+def test_told_not_to_learn_it_fits_nothing():
+    with pytest.raises(NotFittedError):
+        StreamingGMM().process(X, learn=False)
 
 
 def test_process_starts_from_nothing():
@@ -108,7 +126,7 @@ def test_attributes_follow_a_birth_and_alerts_cite_ids():
 
 @pytest.mark.parametrize("method", ["partial_fit", "process"])
 def test_a_saved_or_pickled_estimator_goes_on_exactly(method, tmp_path):
-    gmm = StreamingGMM(3, half_life=5000, normalize=True, random_state=4, dtype="float64")
+    gmm = StreamingGMM(3, half_life=5000, normalize=np.True_, random_state=4, dtype="float64")
     getattr(gmm, method)(X[:40])
     gmm.save(tmp_path / "model")
     twins = [StreamingGMM.load(tmp_path / "model"), pickle.loads(pickle.dumps(gmm))]
@@ -150,6 +168,8 @@ def test_detect_anomalies_flags_the_planted_share():
         ("dtype", "float16"),
         ("half_life", 0),
         ("n_jobs", 0),
+        ("init_params", "x"),
+        ("random_state", -1),
     ],
 )
 def test_a_wrong_parameter_is_named(name, value):

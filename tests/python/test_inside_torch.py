@@ -166,6 +166,12 @@ def test_unusable_batches_name_the_cause(batches, cause):
         StreamingGMM(3).fit(iter(batches))
 
 
+@pytest.mark.parametrize("dataset", [X.tolist(), [{"embedding": row} for row in X.tolist()]])
+def test_lists_that_a_loader_has_transposed_are_not_taken_for_rows(dataset):
+    with pytest.raises(InputError, match=r"torch.stack\(batch, dim=1\)"):
+        StreamingGMM(3).fit(DataLoader(dataset, 8))
+
+
 @pytest.mark.parametrize("source", ["memory map", "batches"])
 def test_rows_on_disk_are_never_in_memory_at_once(source, tmp_path):
     """As float16, so that NumPy, whose memory `tracemalloc` sees, has to copy whatever is read."""

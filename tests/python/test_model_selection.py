@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from python_helpers import CLASSIC, blobs
+from safetensors.numpy import save_file
 from sklearn.mixture import GaussianMixture
 from stream_helpers import saved
 
@@ -28,7 +29,7 @@ def test_a_low_rank_count_is_the_dimension_of_its_family():
     factors = np.random.default_rng(0).standard_normal((4, 2))
     steps = np.eye(8).reshape(8, 4, 2)
     own = np.linalg.matrix_rank([(step @ factors.T + factors @ step.T).ravel() for step in steps])
-    assert select_model(X, [3], "lowrank", rank=2).best.n_parameters == 3 * own + 1 + 3 * 4 + 2
+    assert select_model(X, 3, covariance_type="lowrank", rank=2).best.n_parameters == 3 * own + 1 + 3 * 4 + 2
 
 
 @pytest.mark.parametrize("criterion", ["held-out", "bic"])
@@ -85,3 +86,18 @@ def test_a_wrong_option_is_quoted(cli, option):
 def test_the_winner_never_replaces_the_input(cli, tmp_path):
     cli("select", saved(tmp_path / "x.npy", X), "-o", "x.npy", code=1)
     assert_array_equal(np.load("x.npy"), X)
+
+
+@pytest.mark.parametrize("command", ["fit", "select"])
+def test_a_model_replaces_a_model_and_nothing_else(cli, tmp_path, command):
+    arguments = (command, saved(tmp_path / "x.npy", X), "-k", 2, "-o")
+    save_file({"embeddings": X}, "export.safetensors")
+    (tmp_path / "notes.md").write_text("mine")
+    for name in ("export.safetensors", "notes.md"):
+        before = (tmp_path / name).read_bytes()
+        assert "is not a model" in cli(*arguments, name, code=1).stderr
+        assert (tmp_path / name).read_bytes() == before
+    assert "standard output" in cli(*arguments, "-", code=1).stderr
+    (tmp_path / "model.npy").touch()
+    for _ in range(2):
+        cli(*arguments, "model.npy")

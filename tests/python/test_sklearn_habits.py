@@ -81,6 +81,12 @@ def test_warm_starts_of_one_step_add_up_to_one_fit():
     assert_same_mixture(stepped, whole, x)
 
 
+@pytest.mark.parametrize(("count", "family"), [(5, "full"), (3, "diag")])
+def test_a_warm_start_heeds_another_count_or_family(count, family):
+    gmm = StreamingGMM(3, warm_start=True).fit(X).set_params(n_components=count, covariance_type=family)
+    assert (gmm.fit(X).n_components_, gmm.covariance_type_) == (count, family)
+
+
 def test_warnings_point_at_the_caller():
     with pytest.warns(ConvergenceWarning, match="did not converge in 1 iter") as caught:
         StreamingGMM(3, max_iter=1).fit(X)
@@ -125,6 +131,22 @@ def test_feature_names_are_checked_even_after_a_save(tmp_path):
         gmm.predict(frame[list("dcba")])
     with pytest.warns(UserWarning, match="valid feature names"):
         assert_array_equal(gmm.predict(X), gmm.predict(frame))
+
+
+def test_columns_in_another_order_are_refused_in_batches_and_conversions():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    swapped, theirs = frame[list("dcba")], GaussianMixture(3, random_state=0).fit(frame)
+    with pytest.raises(InputError, match="columns at row 600 differ"):
+        StreamingGMM(3).fit(iter([frame, swapped]))
+    with pytest.raises(ValueError, match="same order"):
+        StreamingGMM.from_sklearn(theirs, swapped)
+    with pytest.raises(InputError, match="same order"):
+        StreamingGMM.from_sklearn(theirs).predict(swapped)
+
+
+def test_a_column_of_vectors_is_rows():
+    column = pd.Series(list(X), index=range(7, 607))
+    assert_array_equal(StreamingGMM(3).fit(column).means_, StreamingGMM(3).fit(X).means_)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
