@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from streamgmm.errors import InputError
 from streamgmm.estimator import StreamingGMM
@@ -13,6 +14,7 @@ from streamgmm.mixture.rows import Array, fingerprints, to_tensor
 from streamgmm.online.block import Records, objects, on_host
 from streamgmm.online.memory import best_of_each, past_quota
 from streamgmm.online.model import Model
+from streamgmm.online.repeats import Repeats
 from streamgmm.online.roster import positions_of
 from streamgmm.online.scoring import require_width
 from streamgmm.pipeline.batch import Batch
@@ -26,15 +28,15 @@ MAX_TEXT = 400  # characters
 _MAX_ROWS_FOR_A_CLUSTER = 600
 _BATCH_ROWS = 4096
 
-
 Fitted = Model | StreamingGMM
 
 
 def model_of(fitted: Fitted) -> Model:
-    model = getattr(fitted, "model_", fitted)
-    if not isinstance(model, Model):
-        raise InputError(f"expected a fitted StreamingGMM, but got {type(fitted).__name__}; call fit first")
-    return model
+    if isinstance(fitted, StreamingGMM):
+        return fitted._streaming()
+    if not isinstance(fitted, Model):
+        raise InputError(f"expected a fitted StreamingGMM, but got {type(fitted).__name__}")
+    return fitted
 
 
 class Survey:
@@ -50,6 +52,9 @@ class Survey:
         self.counts = np.zeros(model.n_clusters, np.int64)  # of the rows that are no anomalies
         self.histogram = np.zeros(BINS, np.int64)  # the last bin has no upper end
         self.edges = threshold(model) * (np.arange(BINS + 1) / BINS_BELOW_THRESHOLD)
+        # A fit's weights count every copy of a row, and a stream's only the first. Shares must count alike.
+        self.skips_repeats = model.rows_seen >= model.summary.n_rows
+        self._repeats = Repeats(model.repeats.step)
         self._kept = self.remembered.sample[np.zeros(0, np.int64)]
         self._candidates: list[Sample] = []
         self._least_luck, self._least_score = np.zeros(model.n_clusters + 1), -np.inf
@@ -67,7 +72,7 @@ class Survey:
         if x is None:
             survey._recall()
         else:
-            survey._score(x if hasattr(x, "dtype") else np.asarray(x), ids, texts)
+            survey._score(fitted._rows(x) if isinstance(fitted, StreamingGMM) else x, ids, texts)
         return survey
 
     @property
@@ -124,22 +129,28 @@ class Survey:
         self.bad_rows += len(result) - len(good)
         if not len(good):
             return
-        raw, facts = to_tensor(x, frame.centre.device), np.zeros(len(good), FACTS)
+        raw, facts = to_tensor(x, frame.centre.device)[good], np.zeros(len(good), FACTS)
+        rows = frame.enter(raw)
         facts["cluster"] = positions_of(self.model.learner.clusters.roster, result.cluster_id[good])
         facts["score"] = result.anomaly_score[good]
         facts["flagged"] = result.p_value[good] <= self.model.stream.false_alarm_rate
         # Luck from a row's own values makes the sample the same for any batches, and shows up the repeats.
-        facts["luck"] = on_host(fingerprints(raw))[good].view(np.uint64) / 2.0**64
-        self._count(facts, facts["score"])
+        facts["luck"] = on_host(fingerprints(raw)).view(np.uint64) / 2.0**64
+        self._count(facts[self._first_sightings(rows)] if self.skips_repeats else facts, facts["score"])
         wanted = (facts["luck"] > self._least_luck[_groups(facts)]) | (facts["score"] > self._least_score)
         facts, at = facts[wanted], good[wanted]
         facts["id"] = objects(ids, len(result))[at]
         facts["text"] = [excerpt(text) for text in objects(texts, len(result))[at]]
-        self._candidates.append(Sample(frame.enter(raw[at]).cpu().numpy(), facts))
+        self._candidates.append(Sample(rows.cpu().numpy()[wanted], facts))
         if sum(map(len, self._candidates)) >= _BATCH_ROWS or len(self._candidates) >= 256:
             self._thin()
 
+    def _first_sightings(self, rows: Tensor) -> NDArray[np.bool_]:
+        self._repeats.age()
+        return self._repeats.first_sightings(self._repeats.fingerprints(rows))
+
     def _count(self, facts: Records, scores: NDArray[np.float64]) -> None:
+        """The facts add to the clusters' counts, and the scores to the histogram."""
         self.counts += np.bincount(facts["cluster"][~facts["flagged"]], minlength=len(self.counts))
         bins = np.searchsorted(self.edges[1:-1], scores, side="right")
         self.histogram += np.bincount(bins, minlength=BINS)
@@ -166,7 +177,7 @@ class Survey:
 
 def excerpt(text: object) -> str | None:
     """The start of a row's text, if it has any."""
-    return text.strip()[:MAX_TEXT] or None if isinstance(text, str) else None
+    return (text.strip()[:MAX_TEXT] or None) if isinstance(text, str) else None
 
 
 def _groups(facts: Records) -> NDArray[np.int64]:

@@ -1,8 +1,10 @@
 """The numbers behind a report, against the model's own records and the planted truth."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from report_helpers import CENTRES, WIDTH, WORDS, messages
+from sklearn.exceptions import NotFittedError
 
 from streamgmm import InputError, StreamingGMM
 from streamgmm.online.memory import PAST_ROWS
@@ -76,6 +78,23 @@ def test_chance_makes_no_trend(model, rows):
         assert {p.trend for p in profiles(Survey.of(model, messages(rows, seed=seed)[0]))} == {None}
 
 
+@pytest.mark.parametrize("start", [Model.fit, lambda *arguments: Model.bootstrap(*arguments)[0]])
+def test_the_usual_repeats_make_no_trend(start):
+    past, today = (
+        np.vstack([messages(4000, seed=seed)[0], np.tile(CENTRES[0], (2000, 1))]) for seed in (0, 1)
+    )
+    survey = Survey.of(start(past, FitOptions(n_components=4)), today)
+    assert {profile.trend for profile in profiles(survey)} == {None}
+
+
+def test_an_estimator_is_surveyed_as_it_would_score():
+    frame = pd.DataFrame(messages(1000)[0]).add_prefix("x")
+    gmm = StreamingGMM(4).fit(frame[:500]).set_params(false_alarm_rate=0.2)
+    assert Survey.of(gmm, frame.convert_dtypes()).anomalies == gmm.evaluate(frame).is_anomaly.sum()
+    with pytest.raises(InputError, match="same order"):
+        Survey.of(gmm, frame.iloc[:, ::-1])
+
+
 def test_a_new_topic_is_new_and_named(model):
     x, texts, _ = messages(8000, (2, 2, 2, 2, 1), seed=1)
     model.process(x, texts=texts)
@@ -110,7 +129,7 @@ def test_keywords(texts, expected):
 
 
 def test_mistakes_are_named(model):
-    with pytest.raises(InputError, match="call fit first"):
+    with pytest.raises(NotFittedError):
         Survey.of(StreamingGMM())
     with pytest.raises(InputError, match="has 24 dimensions"):
         Survey.of(model, np.zeros((5, 3)))
