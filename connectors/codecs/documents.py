@@ -13,7 +13,7 @@ from streamgmm.connectors.codecs.rows import MAX_ROW_BYTES, Row, to_id, to_text
 from streamgmm.connectors.codecs.vectors import Vector, fast_parser, to_vector, vector_likeness
 from streamgmm.errors import InputError
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 Path = tuple[str, ...]
 
@@ -106,7 +106,7 @@ class DocumentDecoder:
         if wanted in self._never_seen:
             self._never_seen.remove(wanted)
             if path is None:
-                logger.warning("the first row has no field %r", wanted)
+                log.warning("the first row has no field %r", wanted)
         return path
 
 

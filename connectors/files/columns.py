@@ -20,7 +20,7 @@ from streamgmm.connectors.codecs.vectors import vector_likeness
 from streamgmm.errors import InputError
 from streamgmm.options import MAX_FEATURES
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 _NEVER_A_FEATURE = re.compile(
     r"|unnamed: \d+|__index_level_\d+__|level_\d+|index|idx|row|row_?(number|num)|#"
@@ -96,13 +96,13 @@ def _found(kinds: Mapping[str, Kind], all_names: list[str]) -> list[str]:
         wide = [stem for stem, names in families.items() if len(names) > 8]
         return [only_vector((vectors or encoded) + wide, all_names)]
     if 2 * sum(map(len, families.values())) <= len(numbers):
-        logger.info("reading the columns %s as the vector", list_names(numbers))
+        log.info("reading the columns %s as the vector", list_names(numbers))
         return numbers
     widest = max(map(len, families.values()))
     rivals = [stem for stem, names in families.items() if 8 * len(names) > widest]
     features = families[only_vector(rivals, all_names)]
     if left_out := sorted(set(numbers) - set(features)):
-        logger.info("reading %s to %s as the vector, not %s", features[0], features[-1], list_names(left_out))
+        log.info("reading %s to %s as the vector, not %s", features[0], features[-1], list_names(left_out))
     return features
 
 

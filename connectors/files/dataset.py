@@ -23,7 +23,7 @@ from streamgmm.errors import InputError
 from streamgmm.options import MAX_FEATURES
 from streamgmm.pipeline.batch import Batch
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 MAX_BYTES_IN_MEMORY = 256 << 20
 _FIRST_BATCH_ROWS = 256
@@ -106,7 +106,7 @@ def load_dataset(
         cause = f"every row is bad; the first is {gatherer.first_error}" if dataset.n_skipped else "no rows"
         raise InputError(f"{', '.join(map(str, inputs[:3]))}: {cause}")
     if dataset.n_skipped:
-        logger.warning("skipped %s bad rows; the first is %s", f"{dataset.n_skipped:,}", gatherer.first_error)
+        log.warning("skipped %s bad rows; the first is %s", f"{dataset.n_skipped:,}", gatherer.first_error)
     return dataset
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from streamgmm.errors import InputError
 from streamgmm.pipeline.protocols import Position
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 _WITNESS_BYTES = 4096
 
@@ -47,7 +47,7 @@ class AppendFile:
         elif path.stat().st_size and not self._overwrite:
             raise not_ours(path)
         elif position and position.get("length"):
-            logger.info("%s starts empty; earlier lines went to %s", path, position.get("path"))
+            log.info("%s starts empty; earlier lines went to %s", path, position.get("path"))
         file.truncate(self.length)
         sync_folder(path.parent)
 

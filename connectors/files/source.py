@@ -21,7 +21,7 @@ from streamgmm.errors import InputError
 from streamgmm.pipeline.batch import Batch
 from streamgmm.pipeline.protocols import Position
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 _IDLE_SECONDS = 0.1
 _POLL_SECONDS = 0.02
@@ -65,7 +65,7 @@ class FileSource:
         current = self._scan()
         self._row_number = sum(file.mark.rows for file in current if isinstance(file, TrackedFile))
         if self._follow and not current:
-            logger.info("waiting for %s", ", ".join(map(str, self._inputs)))
+            log.info("waiting for %s", ", ".join(map(str, self._inputs)))
 
     def next_batch(self, max_rows: int) -> Batch | None:
         deadline = time.monotonic() + _IDLE_SECONDS
@@ -190,19 +190,17 @@ class FileSource:
             file = self._track(replace(mark, path=key, exhausted_at=None, rotated_from=origin))
             with suppress(InputError):
                 if file.open():
-                    logger.info("%s is now %s", mark.path, key)
+                    log.info("%s is now %s", mark.path, key)
                     self._files[key] = file
                     self._limit_open_files(file)
                     return
         if mark.path in listed:
-            logger.warning(
-                "%s no longer holds the rows that were read, so it is read from its start", mark.path
-            )
+            log.warning("%s no longer holds the rows that were read, so it is read from its start", mark.path)
 
     def _await_change(self, file: TrackedFile, error: DamagedFile) -> None:
         if not self._follow:
             raise error
-        logger.warning("%s; it is tried again when it changes", error)
+        log.warning("%s; it is tried again when it changes", error)
         file.close()
         file.rest()
 
