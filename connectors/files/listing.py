@@ -4,14 +4,21 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from streamgmm.connectors.files.formats import SUFFIXES, format_suffix
 from streamgmm.errors import InputError
 
 STDIN = Path("-")
 
-_NOT_DATA = re.compile(r"[._].*|(dataset_info|dataset_dict|state)\.json|(readme|license)\.txt", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"[._].*|(readme|license)\.txt"
+    r"|(dataset_info|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow",  # Hugging Face's own files
+    re.IGNORECASE,
+)
 
 
 def list_files(
@@ -19,7 +26,7 @@ def list_files(
 ) -> list[Path]:
     """In the order given; within a folder or a glob, by name with part-2 before part-10.
 
-    Folders and globs leave out `exclude`, and whatever lies under it.
+    Folders and globs leave out model files, `exclude`, and whatever lies under it.
     """
     excluded = {path.resolve() for path in exclude}
     files = []
@@ -29,7 +36,7 @@ def list_files(
             files.append(path)
             continue
         matches = [path] if path.is_dir() else map(Path, glob.glob(name, recursive=True))  # noqa: PTH207
-        found = {file for match in matches for file in _files_under(match, excluded)}
+        found = {file for match in matches for file in _files_under(match, excluded) if not _is_model(file)}
         if not found and not missing_ok:
             raise InputError(_nothing_at(name))
         files += sorted(found, key=_natural_order)
@@ -57,6 +64,13 @@ def _files_under(path: Path, excluded: set[Path]) -> Iterator[Path]:
         yield from filter(is_data, (Path(folder, name) for name in names if format_suffix(name) in SUFFIXES))
 
 
+def _is_model(path: Path) -> bool:
+    if path.suffix == ".safetensors":
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+            return bool((file.metadata() or {}).get("format") == "streamgmm")
+    return False
+
+
 def _raise_unless_gone(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
         raise error
@@ -67,6 +81,8 @@ def _natural_order(path: Path) -> list[str | int]:
 
 
 def _nothing_at(name: str) -> str:
+    if "://" in name:
+        return "an input cannot be a URL; download it, or pipe it to -"
     if Path(name).is_dir():
         return f"{name} holds no file that ends in {', '.join(sorted(SUFFIXES))}"
     return f"no file matches {name}" if glob.has_magic(name) else f"{name} does not exist"

@@ -40,10 +40,14 @@ def rotated_since(marks: Collection[Mark]) -> Iterator[Mark]:
     for origin, mark in latest.items():
         last = Path(mark.path)
         for path in sorted(last.parent.glob("*"), key=_modified):
-            being_compressed = path.suffix in COMPRESSED_SUFFIXES and path.with_suffix("").exists()
             is_next = _pattern(path.name) == _pattern(last.name) and _modified(path) > _modified(last) > 0
-            if is_next and not being_compressed and str(path) not in known:
+            if is_next and not is_compressed_copy(path) and str(path) not in known:
                 yield Mark(str(path), rotated_from=origin)
+
+
+def is_compressed_copy(path: Path) -> bool:
+    """Whether the file that it is made from is still beside it, as it is while gzip works."""
+    return path.suffix in COMPRESSED_SUFFIXES and 0 < _modified(path.with_suffix("")) <= _modified(path)
 
 
 def _modified(path: Path) -> int:

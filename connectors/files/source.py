@@ -14,7 +14,7 @@ from streamgmm.connectors.codecs.fields import Fields
 from streamgmm.connectors.codecs.rows import Rows
 from streamgmm.connectors.files.cursor import NO_ROWS, Cursor
 from streamgmm.connectors.files.listing import is_pipe, list_files
-from streamgmm.connectors.files.moves import Whereabouts, rotated_since
+from streamgmm.connectors.files.moves import Whereabouts, is_compressed_copy, rotated_since
 from streamgmm.connectors.files.part import DamagedFile
 from streamgmm.connectors.files.tracked import Mark, TrackedFile
 from streamgmm.errors import InputError
@@ -134,7 +134,8 @@ class FileSource:
 
     def _scan(self) -> list[TrackedFile | Cursor]:
         """Match what is known to the files that are there now, queue those with news, and return all."""
-        listed = dict(_keyed(list_files(self._inputs, exclude=self._exclude, missing_ok=self._follow)))
+        paths = list_files(self._inputs, exclude=self._exclude, missing_ok=self._follow)
+        listed = {key: path for key, path in _keyed(paths) if key in self._files or not self._is_copy(path)}
         self._trace_moves(listed)
         current: list[TrackedFile | Cursor] = [
             file
@@ -149,6 +150,12 @@ class FileSource:
         news = [file for file in current if isinstance(file, Cursor) or not file.is_exhausted()]
         self._queue.extend(sorted(news, key=lambda file: not file.row))  # What was begun comes first.
         return current
+
+    def _is_copy(self, path: Path) -> bool:
+        """Whether log rotation is compressing a file into this one. It takes over once the other is gone."""
+        return is_compressed_copy(path) and (
+            self._follow or str(path.absolute().with_suffix("")) in self._files
+        )
 
     def _trace_moves(self, listed: dict[str, Path]) -> None:
         lost = [key for key, file in self._files.items() if self._is_lost(file, key in listed)]

@@ -123,7 +123,9 @@ def test_a_position_from_kafka_is_refused(tmp_path):
         resume([tmp_path], {"offsets": {}})
 
 
-def test_a_folder_is_read_in_natural_order_without_its_bookkeeping(tmp_path, start):
+def test_a_folder_is_read_in_natural_order_without_its_bookkeeping(tmp_path, start, known_model):
+    (tmp_path / "model.safetensors").write_bytes(known_model.read_bytes())
+    pd.DataFrame(objects()).to_feather(tmp_path / "cache-82afe0d82044cb9c.arrow")
     (tmp_path / "day=2").mkdir()
     for name, data in {
         "part-2.jsonl": rows(5, 9),
@@ -201,6 +203,20 @@ def test_rotation_loses_and_repeats_nothing(rotate, whole_folder, restart, tmp_p
     if restart:
         followed = start(tmp_path if whole_folder else path, position=followed.snapshot(), follow=True)
     assert news(followed) == IDS[4:20]
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_file_is_not_read_again_while_it_is_being_compressed(follow, tmp_path, start):
+    (plain := tmp_path / "x.jsonl.1").write_bytes(rows(0, 4))
+    _, position = resume([tmp_path])
+    append(plain, rows(4, 6))
+    packed, seen = gzip.compress(plain.read_bytes()), []
+    for piece in (packed[:50], packed[50:], None):
+        append(tmp_path / "x.jsonl.1.gz", piece) if piece else plain.unlink()
+        reader = start(tmp_path, position=position, follow=follow)
+        seen += news(reader)
+        position = reader.snapshot()
+    assert seen == IDS[4:6]
 
 
 def test_files_that_were_rotated_away_unseen_are_read_in_order(tmp_path, start):
