@@ -8,12 +8,16 @@ from streamgmm.errors import InputError
 
 
 class RecordJoiner:
-    """Joins the lines of a quoted cell into one record, and drops the rows that are empty."""
+    """Joins the lines of a quoted cell into one record, and drops the rows that are empty.
+
+    A quote that is never closed, as in a line that was cut short, costs no row but its own.
+    """
 
     def __init__(self, separator: str) -> None:
         mark = re.escape(separator.encode())
         self._quotes = separator != " "
         self._opens_quote = re.compile(rb'(?:^|%b)"[^"]*(?:""[^"]*)*\Z' % mark).search
+        self._continues_quote = re.compile(rb'[^"]*+(?:""[^"]*+)*+(?:\Z|"\s*(?:%b|\Z))' % mark).match
         self._is_empty = re.compile(rb'(?:[\s%b]|"")*+\Z' % mark).match
         self._open: list[bytes] = []
         self._open_bytes = 0
@@ -22,18 +26,21 @@ class RecordJoiner:
         records = []
         for line in lines:
             odd = self._quotes and b'"' in line and line.count(b'"') % 2
-            if self._open or (odd and self._opens_quote(line)):
+            if self._open and (self._open_bytes > MAX_ROW_BYTES or not self._continues_quote(line)):
+                records += self.finish()
+            if self._open and odd:
+                records.append(b"".join([*self._open, line]))
+                self._open, self._open_bytes = [], 0
+            elif self._open or (odd and self._opens_quote(line)):
                 self._open.append(line)
                 self._open_bytes += len(line)
-                if (odd and len(self._open) > 1) or self._open_bytes > MAX_ROW_BYTES:
-                    records += self.finish()
             elif not self._is_empty(line):
                 records.append(line)
         return records
 
     def finish(self) -> list[bytes]:
-        """The record whose quote is still open, if any."""
-        records = [b"".join(self._open)] if self._open else []
+        """Give up on a quote that is still open: each of its lines is a record."""
+        records = [line for line in self._open if not self._is_empty(line)]
         self._open, self._open_bytes = [], 0
         return records
 

@@ -165,16 +165,24 @@ def _name_columns(header: list[str] | None, body: list[list[str]], kinds: list[K
     names = list(header) if header else [str(c) for c in range(len(kinds))]
     first = [row[0] for row in body]
     if len(names) > 1 and (header is None or not names[0]):
-        padded = all(map(_INTEGER.fullmatch, first)) and any(map(_ZERO_PADDED.match, first))
-        if not padded and (_counts_rows(first) or (header and kinds[0] is Kind.NUMBER)):
+        keys = _are_keys(first, is_dump=header is None and Kind.VECTOR in kinds)
+        if not keys and (_counts_rows(first) or (header and kinds[0] is Kind.NUMBER)):
             names[0] = ""
-        elif DEFAULT_ID not in map(str.casefold, names) and (padded or _holds_ids(body, kinds[0])):
+        elif DEFAULT_ID not in map(str.casefold, names) and (keys or _holds_ids(body, kinds[0])):
             names[0] = DEFAULT_ID
     seen = Counter[str]()
     for c, name in enumerate(names):
         names[c] = f"{name or 'Unnamed:'} {seen[name]}" if seen[name] else name
         seen[name] += 1
     return names
+
+
+def _are_keys(cells: list[str], is_dump: bool) -> bool:
+    """Whole numbers with leading zeros; or in a database's dump, distinct ones that do not count from 0."""
+    if not all(map(_INTEGER.fullmatch, cells)):
+        return False
+    is_index = cells[0] == "0" and _counts_rows(cells)
+    return any(map(_ZERO_PADDED.match, cells)) or (is_dump and len(set(cells)) == len(cells) and not is_index)
 
 
 def _counts_rows(cells: list[str]) -> bool:

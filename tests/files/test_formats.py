@@ -309,6 +309,33 @@ def test_a_bad_row_of_a_csv_keeps_its_place_and_its_id(place, bad, cause, tmp_pa
     np.testing.assert_allclose(np.delete(batch.vectors, place, axis=0), X, rtol=1e-6)
 
 
+@pytest.mark.parametrize("place", [1, N - 2])
+@pytest.mark.parametrize(
+    ("separator", "quoting", "bad"),
+    [
+        (",", 0, 'bad,a,"[0.5, 0.2'),
+        (",", 1, '"bad","a","[0.5, 0.2'),
+        ("\t", 3, 'bad\t"so he said\t[0.5, 0.25]'),
+    ],
+)
+def test_a_quote_that_is_never_closed_costs_only_its_own_row(place, separator, quoting, bad, tmp_path):
+    rows = table().assign(text="a").to_csv(sep=separator, quoting=quoting, index=False).splitlines()
+    rows.insert(place + 1, bad)
+    (tmp_path / "x.csv").write_text("\n".join(rows))
+    batch = read(tmp_path / "x.csv")
+    assert batch.ids == [*IDS[:place], "bad", *IDS[place:]]
+    assert list(batch.errors) == [place]
+    np.testing.assert_allclose(np.delete(batch.vectors, place, axis=0), X, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "are_ids"), [(range(N), False), (range(1, N + 1), True), (range(0, 3 * N, 3), True)]
+)
+def test_a_database_dump_without_a_header_keeps_its_keys(keys, are_ids, tmp_path):
+    table().assign(id=keys).to_csv(tmp_path / "x.tsv", sep="\t", index=False, header=False)
+    assert read(tmp_path / "x.tsv").ids == list(map(str, keys) if are_ids else keys)
+
+
 def test_bad_rows_of_parquet(tmp_path):
     cells = [X[0].tolist(), None, [1.0], [None] * D, X[1].tolist()]
     pq.write_table(pa.table({"id": [2**63 - 1, 1, None, 3, 4], "v": cells}), tmp_path / "x.parquet")
