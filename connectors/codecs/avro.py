@@ -5,7 +5,7 @@ import functools
 import io
 import json
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from streamgmm.errors import InputError, StreamGMMError
 
@@ -23,11 +23,11 @@ class SchemaRegistry:
         except ImportError:
             raise StreamGMMError("Avro needs an extra: pip install 'streamgmm[avro]'") from None
         self._fastavro = fastavro
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https"):
+        scheme, _, rest = url.partition("://")
+        if scheme.lower() not in ("http", "https"):
             raise StreamGMMError("the schema registry's URL must start with http:// or https://")
-        credentials, _, host = parts.netloc.rpartition("@")
-        self._url = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
+        credentials, _, place = rest.rpartition("@")  # Generated secrets often hold a "/".
+        self._url = f"{scheme}://{place.rstrip('/')}"
         self._credentials = base64.b64encode(unquote(credentials).encode()).decode()
         self._schema = functools.lru_cache(maxsize=1024)(self._fetch)
 

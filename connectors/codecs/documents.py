@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,15 @@ _SEARCH_DEPTH = 8
 _VOTES_TO_SETTLE = 8
 
 
+class _Pointers(NamedTuple):
+    """JSON pointers. An empty `vector` is the whole document; an empty `id` or `text` is absent."""
+
+    vector: str = ""
+    id: str = ""
+    text: str = ""
+    lists_of_one: tuple[str, ...] = ()
+
+
 class DocumentDecoder:
     """Finds the fields in each document, and remembers where they were.
 
@@ -32,7 +41,7 @@ class DocumentDecoder:
         self._fields = fields
         self._votes = Counter[Path]()
         self._settled: Path | None = None
-        self._pointers: tuple[str, str, str] | None = None
+        self._pointers: _Pointers | None = None
         self._never_seen = {name for name in (fields.id, fields.text) if name}
         self._parser = fast_parser()
 
@@ -41,7 +50,7 @@ class DocumentDecoder:
             raise InputError(f"longer than the limit of {MAX_ROW_BYTES >> 20} MiB")
         if self._parser and self._pointers:
             try:
-                if row := self._like_the_last(data, *self._pointers):
+                if row := self._like_the_last(data, self._pointers):
                     return row
             except (ValueError, TypeError, LookupError, RuntimeError, AttributeError):
                 pass  # The general path reads it, or says what is wrong.
@@ -49,22 +58,21 @@ class DocumentDecoder:
 
     def from_object(self, document: object) -> Row:
         if not isinstance(document, dict):
-            self._pointers = ("", "", "")
+            self._pointers = _Pointers()
             return to_vector(document), None, None
-        fields, path = self._fields, None
+        fields, path, lists = self._fields, None, None
         try:
             path = self._vector_path(document)
+            lists = self._lists_of_one(document, path)
             vector: Vector | str = to_vector(_follow(document, path))
         except InputError as error:
             vector = str(error)
         id_path = self._named(document, fields.id) if fields.id else _default_id_path(document, path)
         text_path = self._named(document, fields.text) if fields.text else None
         complete = (id_path or not fields.id) and (text_path or not fields.text)
-        if path and self._settled and complete:
-            self._pointers = (
-                _pointer(path),
-                _pointer(id_path or ()),
-                _pointer(text_path or ()),
+        if lists is not None and self._settled and complete:
+            self._pointers = _Pointers(
+                _pointer(path), _pointer(id_path), _pointer(text_path), tuple(map(_pointer, lists))
             )
         return (
             vector,
@@ -72,19 +80,21 @@ class DocumentDecoder:
             to_text(_follow(document, text_path)) if text_path else None,
         )
 
-    def _like_the_last(self, data: bytes, vector_at: str, id_at: str, text_at: str) -> Row | None:
+    def _like_the_last(self, data: bytes, at: _Pointers) -> Row | None:
         """Read a document laid out as the last one was, making no Python object for each number."""
         document = self._parser.parse(data)
-        value = document.at_pointer(vector_at)
+        if at.lists_of_one and any(len(document.at_pointer(each)) != 1 for each in at.lists_of_one):
+            return None
+        value = document.at_pointer(at.vector)
         if type(value) is str:
             vector = to_vector(value)
         elif len(vector := np.frombuffer(value.as_buffer(of_type="d"))) != len(value):
             return None  # `as_buffer` flattens nested lists.
         elif type(value[0]) not in (float, int):
             return None
-        row_id = document.at_pointer(id_at) if id_at else None
-        text = document.at_pointer(text_at) if text_at else None
-        if vector_at and not id_at and _has_default_id(document, vector_at):
+        row_id = document.at_pointer(at.id) if at.id else None
+        text = document.at_pointer(at.text) if at.text else None
+        if at.vector and not at.id and _has_default_id(document, at.vector):
             return None
         plain = type(row_id) in (str, int) or row_id is None
         return (vector, row_id, text) if plain and (text is None or type(text) is str) else None
@@ -100,6 +110,17 @@ class DocumentDecoder:
         if self._votes[path] >= _VOTES_TO_SETTLE or path[0].casefold() == DEFAULT_EMBEDDING:
             self._settled = path
         return path
+
+    def _lists_of_one(self, document: dict[str, Any], path: Path) -> list[Path]:
+        """The lists that lead to a vector which nobody named. Further items in them would go unanswered."""
+        if self._fields.embedding:
+            return []
+        lists = [path[:n] for n in range(1, len(path)) if isinstance(_follow(document, path[:n]), list)]
+        if longer := next((each for each in lists if len(_follow(document, each)) > 1), None):
+            raise InputError(
+                f"{'.'.join(longer)} holds several vectors, but a row has one; write a line for each"
+            )
+        return lists
 
     def _named(self, document: dict[str, Any], wanted: str) -> Path | None:
         path = _resolve(document, wanted)
@@ -145,8 +166,8 @@ def _follow(node: Any, path: Path) -> Any:
     return node
 
 
-def _pointer(path: Path) -> str:
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path)
+def _pointer(path: Path | None) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path or ())
 
 
 def _default_id_path(document: dict[str, Any], vector_path: Path | None) -> Path | None:
@@ -171,5 +192,5 @@ def _vector_fields(node: object, path: Path) -> Iterator[tuple[Path, int]]:
     if likeness := vector_likeness(node):
         yield path, likeness
     elif isinstance(node, dict | list) and len(path) < _SEARCH_DEPTH:
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node[:2]):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node[:1]):
             yield from _vector_fields(child, (*path, str(key)))

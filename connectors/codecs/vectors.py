@@ -46,10 +46,9 @@ def from_raw(data: bytes, dtype: str) -> Vector:
 
 def from_base64(text: str | bytes) -> Vector:
     try:
-        data = base64.b64decode(text, validate=True)
+        return from_raw(base64.b64decode(text, validate=True), "float32")
     except ValueError:
-        raise InputError(f"{text[:40]!r} is neither a list of numbers nor base64") from None
-    return from_raw(data, "float32")
+        raise InputError(f"{text[:40]!r} is neither a list of numbers nor base64 of float32") from None
 
 
 def from_numbers(cells: list[str]) -> Vector:

@@ -29,7 +29,7 @@ quick = settings(max_examples=60, derandomize=True, deadline=None, database=None
 
 class Registry(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.headers["Authorization"] != f"Basic {base64.b64encode(b'me:s3cret').decode()}":
+        if self.headers["Authorization"] != f"Basic {base64.b64encode(b'me:s3cret/+').decode()}":
             status, body = 401, {"error_code": 40101}
         elif self.path == "/schemas/ids/7":
             status, body = 200, {"schema": json.dumps(SCHEMA)}
@@ -47,7 +47,7 @@ class Registry(BaseHTTPRequestHandler):
 def registry():
     with HTTPServer(("127.0.0.1", 0), Registry) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://me:s3cret@127.0.0.1:{server.server_port}"
+        yield f"http://me:s3cret/+@127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
@@ -97,6 +97,14 @@ def test_float16_is_read_only_by_name():
     assert "--value-format float16" in decode(values).errors[0]
 
 
+@pytest.mark.parametrize("width", [256, None])
+@pytest.mark.parametrize("origin", [np.float32, np.float64])
+def test_float64_is_not_taken_for_twice_as_many_float32(origin, width):
+    rows = np.random.default_rng(0).normal(size=(N, 256)).astype(origin).astype(np.float64)
+    errors = decode([row.tobytes() for row in rows], width=width).errors
+    assert ["float64" in cause for cause in errors.values()] == [True] * N
+
+
 @pytest.mark.parametrize("width", [2, 3, D])
 @pytest.mark.parametrize("start", [b"{", b"[", b'"', b" [", b"\0", b"\0\0\0\0\7{", b"AAAA", b"[1]"])
 def test_raw_floats_may_begin_like_any_other_format(start, width, registry):
@@ -139,6 +147,16 @@ def test_a_stray_first_message_does_not_choose_the_field_or_the_width():
     batch = decode([{"box": [1, 2]}, *({"vector": row} for row in X.tolist())], width=None)
     assert list(batch.errors) == [0]
     np.testing.assert_array_equal(batch.vectors[1:], X)
+
+
+@pytest.mark.parametrize("n_before", [0, N])
+def test_a_response_with_several_vectors_is_not_cut_to_its_first(n_before):
+    responses = [
+        {"body": {"data": [{"embedding": x} for x in rows.tolist()]}} for rows in [*X[:n_before, None], X]
+    ]
+    assert list(decode(responses).errors) == [n_before]
+    assert "body.data holds several vectors" in decode(responses).errors[n_before]
+    assert not decode(responses, embedding="body.data.0.embedding").errors
 
 
 def test_another_vector_does_not_stand_in_for_a_missing_one():
