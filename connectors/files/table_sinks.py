@@ -78,6 +78,7 @@ class ParquetSink:
         self._draft = path.with_name(f".{path.name}.draft")
         self._file: IO[bytes] | None = None
         self._owner, self._rows, self._integer_ids = uuid.uuid4().hex, 0, True
+        self._confirmed = False
 
     def open(self, position: Position | None) -> None:
         if self._path.exists() and not self._path.is_file():
@@ -90,11 +91,8 @@ class ParquetSink:
         own_journal = owner and owner == _owner_of(self._journal)
         if position and (own_journal or own_output):
             earlier = _first_rows(self._journal if own_journal else self._path, position["rows"])
-            self._owner, self._rows, self._integer_ids = (
-                position["owner"],
-                position["rows"],
-                position["integer_ids"],
-            )
+            self._owner, self._rows = position["owner"], position["rows"]
+            self._integer_ids = position["integer_ids"]
         self._start_journal(earlier)
 
     def write(self, batch: Batch, result: Result) -> None:
@@ -109,21 +107,26 @@ class ParquetSink:
         with naming(self._path):
             self._file.flush()
             os.fsync(self._file.fileno())
+        self._confirmed = True
         return {"owner": self._owner, "rows": self._rows, "integer_ids": self._integer_ids}
 
     def close(self) -> None:
         if self._file is None:
             return
         file, self._file = self._file, None
-        schema = SCHEMA.set(0, pa.field("id", pa.int64() if self._integer_ids else pa.string()))
         with naming(self._path):
             file.close()
-            with self._draft.open("wb") as draft:
-                with pq.ParquetWriter(draft, schema.with_metadata({_OWNER: self._owner})) as writer:
-                    for group in _groups(_first_rows(self._journal, self._rows)):
-                        writer.write_table(group.cast(schema))
-                self._publish(draft, self._path)
+            if self._rows or self._confirmed:  # A run that failed at its start leaves nothing in the way.
+                self._convert_journal()
         self._journal.unlink()
+
+    def _convert_journal(self) -> None:
+        schema = SCHEMA.set(0, pa.field("id", pa.int64() if self._integer_ids else pa.string()))
+        with self._draft.open("wb") as draft:
+            with pq.ParquetWriter(draft, schema.with_metadata({_OWNER: self._owner})) as writer:
+                for group in _groups(_first_rows(self._journal, self._rows)):
+                    writer.write_table(group.cast(schema))
+            self._publish(draft, self._path)
 
     def _start_journal(self, earlier: Iterable[pa.RecordBatch]) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -100,6 +100,16 @@ def test_score_overwrites_only_when_asked_and_never_what_it_reads(rows, model, t
         assert "is read by" in run(*command, precious, "--overwrite", exit_code=1).stderr
 
 
+def test_a_run_that_fails_at_its_start_leaves_no_parquet_file(model, tmp_path):
+    (data := tmp_path / "x.jsonl").write_text("[1]\n")
+    command = ["score", data, "--model", model, "-o", out := tmp_path / "out.parquet"]
+    run(*command, exit_code=1)
+    assert list(tmp_path.iterdir()) == [data]
+    data.write_text("")
+    run(*command)
+    assert pd.read_parquet(out).empty
+
+
 def test_a_closed_pipe_ends_quietly(rows, model):
     command = [*COMMAND, "score", *[rows] * 20, "--model", model]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
