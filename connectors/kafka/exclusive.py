@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from kafka import KafkaAdminClient, TopicPartition, errors
 
@@ -12,8 +12,12 @@ from streamgmm.connectors.kafka.source import POLL_MS, DecoderFactory, Polled, S
 from streamgmm.connectors.kafka.watch import START_TAG
 from streamgmm.pipeline.protocols import Position
 
-Mark = tuple[int, int]
-"""The offset and the checksum of the last message read from a partition."""
+
+class Mark(NamedTuple):
+    """The last message read from a partition."""
+
+    offset: int
+    checksum: int
 
 
 class ExclusiveSource(TopicSource):
@@ -60,7 +64,7 @@ class ExclusiveSource(TopicSource):
                 continue
             self._offsets[TopicPartition(topic, index)] = offset
             if mark:
-                self._marks[TopicPartition(topic, index)] = (mark[0], mark[1])
+                self._marks[TopicPartition(topic, index)] = Mark(*mark)
 
     def _adopt_commits(self) -> None:
         commits = self._watch.committed
@@ -100,9 +104,10 @@ class ExclusiveSource(TopicSource):
         for partition in partitions:
             if not begins[partition] <= self._offsets[partition] <= ends[partition]:
                 self._start_over(partition, begins[partition])
-            if (mark := self._marks.get(partition)) and mark[0] >= begins[partition]:
-                self._unverified[partition] = mark
-            self._consumer.seek(partition, self._unverified.get(partition, [self._offsets[partition]])[0])
+            offset = self._offsets[partition]
+            if (mark := self._marks.get(partition)) and mark.offset >= begins[partition]:
+                self._unverified[partition], offset = mark, mark.offset
+            self._consumer.seek(partition, offset)
         self._sought = outages, set(partitions)
         return ends
 
@@ -138,11 +143,11 @@ class ExclusiveSource(TopicSource):
         """Take the messages that were read again out of `polled`."""
         for partition, mark in list(self._unverified.items()):
             messages = polled.get(partition, [])
-            if not messages and self._consumer.position(partition, timeout_ms=0) in (None, mark[0]):
+            if not messages and self._consumer.position(partition, timeout_ms=0) in (None, mark.offset):
                 continue
             del self._unverified[partition]
             # The marked message may be gone, by compaction. Then nothing can be told.
-            if messages and messages[0].offset == mark[0] and _mark(messages.pop(0)) != mark:
+            if messages and messages[0].offset == mark.offset and _mark(messages.pop(0)) != mark:
                 begins, _ = clients.bounds_of(self._consumer, [partition])
                 self._start_over(partition, begins[partition])
                 self._consumer.seek(partition, self._offsets[partition])
@@ -158,4 +163,4 @@ class ExclusiveSource(TopicSource):
 
 
 def _mark(message: Any) -> Mark:
-    return message.offset, zlib.crc32(message.value or b"", zlib.crc32(b"%d" % message.timestamp))
+    return Mark(message.offset, zlib.crc32(message.value or b"", zlib.crc32(b"%d" % message.timestamp)))

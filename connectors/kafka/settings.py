@@ -33,6 +33,7 @@ _ALIASES = {
 # Nothing is lost only while these stay as streamgmm sets them.
 _FIXED = {"acks", "auto_offset_reset", "enable_auto_commit", "group_id", "retries", "transactional_id"}
 _TAKES_AN_OBJECT = re.compile(r"(de)?serializer$|_provider$|_context$|^api_version$")
+_SERVER = re.compile(r"([\w.-]+|\[[\w:.%]+\])(:\d+)?")
 _PROPERTY = re.compile(r"([\w.-]+)\s*[=:]\s*(.*)")
 _JAAS_OPTION = re.compile(r"""\b(username|password)\s*=\s*(["'])(.*?)(?<!\\)\2""")
 
@@ -51,12 +52,19 @@ class KafkaSettings:
         for name, text in [*(_read_properties(properties) if properties else ()), *_read_environment()]:
             values |= _translate(re.sub(r"[.-]", "_", name.lower()), text)
         named = values.pop("bootstrap_servers", DEFAULT_SERVERS)
-        return cls(re.sub(r"\w+://|\s", "", servers or named), values)
+        return cls(_check_servers(servers or named), values)
 
     def for_client(self, kind: Any, tuned: dict[str, Any]) -> dict[str, Any]:
         """The arguments for one of kafka-python's client classes. The user's win over the `tuned` ones."""
         chosen = {**tuned, **self.values, "bootstrap_servers": self.servers.split(",")}
         return {name: value for name, value in chosen.items() if name in kind.DEFAULT_CONFIG}
+
+
+def _check_servers(text: str) -> str:
+    servers = re.sub(r"\w+://|\s", "", text).strip(",")
+    if not all(map(_SERVER.fullmatch, servers.split(","))):
+        raise InputError("the bootstrap servers must be HOST:PORT,...; a login goes in --kafka-config")
+    return servers
 
 
 def _read_properties(path: Path) -> Iterator[tuple[str, str]]:

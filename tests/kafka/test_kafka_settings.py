@@ -75,6 +75,7 @@ def test_settings_that_would_lose_data_or_mean_nothing_are_named_and_ignored(tmp
     ("text", "cause"),
     [
         ("# password:\nhunter2", "line 2"),
+        ("bootstrap.servers=sasl://me:hunter2@127.0.0.1:1", "must be HOST:PORT"),
         ("linger.ms=hunter2", "whole number"),
         ("security.protocol=hunter2", "must be PLAINTEXT"),
         ("security.protocol=SASL_SSL\nsasl.password=hunter2", "needs sasl.mechanism"),
