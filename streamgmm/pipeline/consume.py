@@ -48,12 +48,12 @@ def consume(source: Source, outputs: Outputs, job: Job, stop: Event | None = Non
     stop, tally = stop or Event(), Tally()
     with ExitStack() as stack:
         state = stack.enter_context(StateFolder(job.state)) if job.state else None
+        on_batch = _serve_metrics(tally, *job.metrics_address, stack) if job.metrics_address else None
         folder = SnapshotFolder(job.snapshots) if job.snapshots else None
         start = _follow(folder, job, stop, stack) if folder and job.follows else _resume(state, job)
         role, last = start.role, start.checkpoint
         if folder and job.learn:
             folder.check_turn(Published(last.sequence + 1, last.learner))
-        on_batch = _serve_metrics(tally, *job.metrics_address, stack) if job.metrics_address else None
 
         n_features = None if role.model is None else role.model.n_features
         stack.enter_context(closing(source)).open(last.source, n_features)
@@ -86,15 +86,12 @@ def _resume(state: StateFolder | None, job: Job) -> _Start:
     saved = state.read() if state else None
     last = Checkpoint.from_json(saved.extra) if saved else Checkpoint()
     old = Model.restore(saved, device=job.device) if saved else None
+    watch = partial(Watcher, learn=job.learn, answer_all=job.answer_all)
     if old and not job.replace_model:
         ignored = f"; it wins over --model {job.model} unless --replace-model is given" if job.model else ""
         log.info("resuming from the state in %s at row %s%s", job.state, f"{old.rows_seen:,}", ignored)
         old.stream = replace(old.stream, **job.stream_changes)
-        return _Start(
-            Watcher(old, learn=job.learn, answer_all=job.answer_all),
-            last,
-            rows_wanted=0 if last.seen_good_row else 1,
-        )
+        return _Start(watch(old), last, rows_wanted=0 if last.seen_good_row else 1)
 
     new, ended = _new_model(job, old), []
     if old:
@@ -102,11 +99,11 @@ def _resume(state: StateFolder | None, job: Job) -> _Start:
         ended = [resolve(alert, old.rows_seen, "the model was replaced") for alert in old.open_incidents]
         last = replace(last, former_models=[*last.former_models, old.model_id])
     if isinstance(new, ColdStart):
-        return _Start(Watcher(new, learn=job.learn, answer_all=job.answer_all), last, new.rows_wanted, ended)
+        return _Start(watch(new), last, new.rows_wanted, ended)
     # A model that comes back would give out the cluster IDs that it has given before, for other things.
     while new.model_id in last.former_models:
         new.model_id = f"{zlib.crc32(new.model_id.encode()):08x}"
-    return _Start(Watcher(new, learn=job.learn, answer_all=job.answer_all), last, 1, ended)
+    return _Start(watch(new), last, 1, ended)
 
 
 def _new_model(job: Job, old: Model | None) -> Model | ColdStart:

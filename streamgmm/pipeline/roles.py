@@ -6,6 +6,7 @@ from dataclasses import replace
 from threading import Event, Thread
 from typing import Any, Protocol
 
+from streamgmm.errors import StreamGMMError
 from streamgmm.online.coldstart import bootstrap_rows
 from streamgmm.online.model import Model
 from streamgmm.options import FitOptions, StreamOptions
@@ -118,7 +119,7 @@ class Follower:
             try:
                 self._load_newest()
                 reported = ""
-            except SnapshotError as error:
+            except StreamGMMError as error:
                 if str(error) != reported:
                     log.warning("%s; going on with the model at hand", error)
                 reported = str(error)

@@ -37,7 +37,8 @@ class SnapshotFolder:
     """A path, or any URL that fsspec knows, such as `s3://bucket/prefix`."""
 
     def __init__(self, location: str) -> None:
-        self._shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", location)  # a URL may carry credentials
+        self._shown = re.sub(r"(?<=://).*@|\?.*", "", location)  # a URL may carry credentials
+        self._has_secret = self._shown != location
         with self._explained("open"):
             self._files, self._root = fsspec.url_to_fs(location)
 
@@ -72,7 +73,8 @@ class SnapshotFolder:
         partial = f"{self._root}/{coming.learner}.partial"
         with self._explained("write"), tempfile.TemporaryDirectory() as scratch:
             storage.write(Path(scratch, coming.name), snapshot)
-            self._files.makedirs(self._root, exist_ok=True)
+            if not self._files.async_impl:  # an object store needs no folder, and would create the bucket
+                self._files.makedirs(self._root, exist_ok=True)
             self._files.put_file(f"{scratch}/{coming.name}", partial)
             self._files.mv(partial, f"{self._root}/{coming.name}")
             for old in earlier[: 1 - KEPT]:
@@ -83,4 +85,5 @@ class SnapshotFolder:
         try:
             yield
         except Exception as error:  # each store's driver raises its own kinds
-            raise SnapshotError(f"cannot {verb} snapshots in {self}: {error}") from error
+            cause = type(error).__name__ if self._has_secret else error  # its text may quote the URL
+            raise SnapshotError(f"cannot {verb} snapshots in {self}: {cause}") from error

@@ -105,4 +105,7 @@ def test_a_second_learner_is_refused(tmp_path, known_model, location, second):
 
 
 def test_credentials_in_the_url_are_not_shown():
-    assert str(SnapshotFolder("memory://me:secret@bucket/models?token=secret")) == "memory://bucket/models"
+    folder = SnapshotFolder("memory://me:a/secret@bucket/models?token=secret")
+    with pytest.raises(SnapshotError) as refusal:
+        folder.read(snapshots.Published(1, "missing"))
+    assert str(refusal.value) == "cannot read snapshots in memory://bucket/models: FileNotFoundError"
