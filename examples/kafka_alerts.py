@@ -1,5 +1,6 @@
 """Live alerts from a Kafka topic of float32 vectors, inside your own service.
 
+    streamgmm produce embeddings.parquet --topic TOPIC --partitions 1 --value-format float32
     python examples/kafka_alerts.py TOPIC [BROKER] [QUIET_SECONDS]
 
 Its model lives in memory, so each run starts from the topic's first message. `streamgmm consume` runs the

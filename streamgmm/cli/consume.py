@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamgmm.cli.destinations import Destinations, destination_options
+from streamgmm.cli.destinations import Destinations, LocalPath, destination_options
 from streamgmm.cli.inputs import field_options
 from streamgmm.cli.kafka_options import Cluster, Reading, cluster_options, reading_options
 from streamgmm.cli.shared import bundle, hardware_options, learning_options, model_options
@@ -30,6 +30,7 @@ _job_options = bundle(
     "choices",
     _job_choices,
     click.option(
+        "-m",
         "--model",
         type=click.Path(path_type=Path),
         show_default="fitted on the first rows",
@@ -37,7 +38,7 @@ _job_options = bundle(
     ),
     click.option(
         "--state",
-        type=click.Path(path_type=Path),
+        type=LocalPath(),
         metavar="DIR",
         show_default=f"{DEFAULT_STATES}/TOPIC for a learner on Kafka, else none",
         help="Folder for the checkpoints to resume from.",

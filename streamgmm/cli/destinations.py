@@ -1,11 +1,12 @@
 """The options that say where `consume` sends records, alerts and dead letters."""
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,7 +18,16 @@ if TYPE_CHECKING:
     from streamgmm.pipeline.protocols import Sink
 
 _URL = re.compile(r"\s*\w+://")
-_FILE = click.Path(dir_okay=False, path_type=Path)
+_URL_WITHOUT_SCHEME = re.compile(r"([\w-]+(?:[.:][\w-]+)+)/")
+
+
+class LocalPath(click.Path):
+    """Somewhere to write. As a path, s3://bucket/x would silently be a folder named "s3:"."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if _URL.match(str(value)):
+            self.fail("must be a local path, not a URL", param, ctx)
+        return Path(os.fsdecode(super().convert(value, param, ctx)))
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Destinations:
             raise click.UsageError("--no-records cannot go with --output or --output-topic")
         if self.webhook_file and self.alerts and not self._alerts_file:
             raise click.UsageError("give the webhook in --alerts or in --webhook-file, not in both")
+        if (host := _URL_WITHOUT_SCHEME.match(self.alerts or "")) and not Path(host[1]).is_dir():
+            raise click.UsageError("start --alerts with https:// for a webhook, or with ./ for a file")
         regular = [path.resolve() for path in self.files if path.is_file() or not path.exists()]
         if len(set(regular)) < len(regular):
             raise click.UsageError("records, alerts and dead letters each need a file of their own")
@@ -99,16 +111,18 @@ class Destinations:
         return results, dead_letters
 
 
+output_option = click.option(
+    "-o",
+    "--output",
+    type=LocalPath(dir_okay=False),
+    show_default="standard output",
+    help="File for the records: .jsonl, .csv, .tsv or .parquet.",
+)
+
 destination_options = bundle(
     "destinations",
     Destinations,
-    click.option(
-        "-o",
-        "--output",
-        type=_FILE,
-        show_default="standard output",
-        help="File for the records: .jsonl, .csv, .tsv or .parquet.",
-    ),
+    output_option,
     click.option("--output-topic", metavar="TOPIC", help="Topic for the records."),
     click.option("--no-records", is_flag=True, help="Write no records, as when scorers do that."),
     click.option("--alerts", metavar="FILE|URL", help="JSON Lines file or webhook for the alerts."),
@@ -118,7 +132,7 @@ destination_options = bundle(
         help="File that holds a webhook's URL, to keep it off the command line.",
     ),
     click.option("--alerts-topic", metavar="TOPIC", help="Topic for the alerts."),
-    click.option("--dead-letters", type=_FILE, help="JSON Lines file for the bad rows."),
+    click.option("--dead-letters", type=LocalPath(dir_okay=False), help="JSON Lines file for the bad rows."),
     click.option("--dead-letters-topic", metavar="TOPIC", help="Topic for the bad rows."),
     click.option("--overwrite", is_flag=True, help="Replace output files that are not this state's own."),
 )

@@ -1,5 +1,6 @@
 """The options that say which Kafka to use, and what to read from it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,6 +15,8 @@ from streamgmm.connectors.codecs.fields import VALUE_FORMATS, Fields
 if TYPE_CHECKING:
     from streamgmm.connectors.kafka.settings import KafkaSettings
     from streamgmm.pipeline.protocols import Source
+
+_TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
 
 Cluster = Callable[[], "KafkaSettings"]
 """Loads the settings on first use, so that a run on files needs neither them nor the client."""
@@ -54,6 +57,10 @@ class Reading:
     force_resume: bool
     value_format: str
     schema_registry: str | None
+
+    def __post_init__(self) -> None:
+        if wrong := [name for name in self.topics if not _TOPIC.fullmatch(name)]:
+            raise click.UsageError(f"{wrong[0]!r} is no topic's name: Kafka allows letters, digits and . _ -")
 
     @property
     def topics(self) -> list[str]:

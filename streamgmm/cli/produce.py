@@ -43,12 +43,13 @@ def produce(
     Example:
       streamgmm produce embeddings.parquet --topic embeddings --partitions 3
     """
+    from streamgmm.connectors.files.listing import list_files
     from streamgmm.connectors.files.source import FileSource
     from streamgmm.connectors.kafka.clients import create_topic
     from streamgmm.connectors.kafka.replay import replay
     from streamgmm.connectors.kafka.sinks import TopicWriter
 
-    source = FileSource(inputs, fields)
+    source = FileSource(list_files(inputs), fields)  # a wrong path must not leave a topic behind
     if partitions:
         create_topic(cluster(), topic, partitions)
     with stop_on_signal() as stop, closing(TopicWriter(cluster(), topic, stop)) as writer:

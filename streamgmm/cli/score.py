@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from streamgmm.cli.destinations import output_option
 from streamgmm.cli.inputs import field_options, input_arguments
 from streamgmm.cli.shared import hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
@@ -16,13 +17,7 @@ from streamgmm.connectors.codecs.fields import Fields
 @click.option(
     "-m", "--model", type=click.Path(path_type=Path), required=True, help="A model file or a state folder."
 )
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    show_default="standard output",
-    help="File for the records: .jsonl, .csv, .tsv or .parquet.",
-)
+@output_option
 @click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
 @click.option("--batch-size", type=click.IntRange(min=1), default=4096, help="Rows scored at a time.")
 @field_options
