@@ -26,7 +26,9 @@ class Whereabouts:
                 self._by_name[name].append(path)
 
     def guesses(self, mark: Mark) -> list[Path]:
-        namesakes = self._by_name[Path(mark.rotated_from or mark.path).name][:_MAX_GUESSES]
+        name = Path(mark.rotated_from or mark.path).name
+        unnumbered = re.sub(r"\.\d+$", "", name)  # `app.jsonl.1` may be `app.jsonl.2.gz` by now.
+        namesakes = (self._by_name[name] + self._by_name[unnumbered])[:_MAX_GUESSES]
         return [
             path for path in dict.fromkeys(self._by_inode[mark.inode] + namesakes) if str(path) != mark.path
         ]
@@ -48,6 +50,11 @@ def rotated_since(marks: Collection[Mark]) -> Iterator[Mark]:
 def is_compressed_copy(path: Path) -> bool:
     """Whether the file that it is made from is still beside it, as it is while gzip works."""
     return path.suffix in COMPRESSED_SUFFIXES and 0 < _modified(path.with_suffix("")) <= _modified(path)
+
+
+def folder_times(paths: Iterable[str]) -> dict[Path, int]:
+    """These change when a file beside any of `paths` is made, renamed or removed."""
+    return {folder: _modified(folder) for folder in {Path(path).parent for path in paths}}
 
 
 def _modified(path: Path) -> int:

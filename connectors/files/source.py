@@ -14,7 +14,7 @@ from streamgmm.connectors.codecs.fields import Fields
 from streamgmm.connectors.codecs.rows import Rows
 from streamgmm.connectors.files.cursor import NO_ROWS, Cursor
 from streamgmm.connectors.files.listing import is_pipe, list_files
-from streamgmm.connectors.files.moves import Whereabouts, is_compressed_copy, rotated_since
+from streamgmm.connectors.files.moves import Whereabouts, folder_times, is_compressed_copy, rotated_since
 from streamgmm.connectors.files.part import DamagedFile
 from streamgmm.connectors.files.tracked import Mark, TrackedFile
 from streamgmm.errors import InputError
@@ -27,6 +27,7 @@ _IDLE_SECONDS = 0.1
 _POLL_SECONDS = 0.02
 _SCAN_SHARE = 0.1
 _MAX_OPEN_FILES = 32
+_TRACE_ATTEMPTS = 5
 
 
 class FileSource:
@@ -134,9 +135,7 @@ class FileSource:
 
     def _scan(self) -> list[TrackedFile | Cursor]:
         """Match what is known to the files that are there now, queue those with news, and return all."""
-        paths = list_files(self._inputs, exclude=self._exclude, missing_ok=self._follow)
-        listed = {key: path for key, path in _keyed(paths) if key in self._files or not self._is_copy(path)}
-        self._trace_moves(listed)
+        listed = self._list_and_trace()
         current: list[TrackedFile | Cursor] = [
             file
             for key, file in self._files.items()
@@ -151,11 +150,21 @@ class FileSource:
         self._queue.extend(sorted(news, key=lambda file: not file.row))  # What was begun comes first.
         return current
 
-    def _is_copy(self, path: Path) -> bool:
-        """Whether log rotation is compressing a file into this one. It takes over once the other is gone."""
-        return is_compressed_copy(path) and (
-            self._follow or str(path.absolute().with_suffix("")) in self._files
-        )
+    def _list_and_trace(self) -> dict[str, Path]:
+        """Rotation takes several steps. A trace during which the folder changed is undone and made again."""
+        known, may_rotate = self._files, self._follow or self._files
+        for _ in range(_TRACE_ATTEMPTS):
+            for file in set(self._files.values()) - set(known.values()):
+                file.close()
+                self._open.pop(file, None)
+            self._files, before = dict(known), folder_times(known)
+            listed = dict(_keyed(list_files(self._inputs, exclude=self._exclude, missing_ok=self._follow)))
+            # A file that is being compressed is read as it was, and its copy takes over once it is gone.
+            copies = {key for key, path in listed.items() if may_rotate and is_compressed_copy(path)}
+            self._trace_moves(listed)
+            if self._files == known or folder_times(known) == before:
+                break
+        return {key: path for key, path in listed.items() if key in self._files or key not in copies}
 
     def _trace_moves(self, listed: dict[str, Path]) -> None:
         lost = [key for key, file in self._files.items() if self._is_lost(file, key in listed)]
@@ -183,6 +192,8 @@ class FileSource:
         try:
             return not file.is_in_place()
         except DamagedFile as error:
+            if is_compressed_copy(file.path):  # The next rotation has taken its name.
+                return True
             self._await_change(file, error)
             return False
         finally:

@@ -89,6 +89,7 @@ class TrackedFile:
 
     def take(self, n_rows: int) -> Rows:
         if self._cursor is None and not self.open():
+            self._opened_at = None  # That is another file's stamp, under which this one must not rest.
             raise DamagedFile(f"{self.path} was removed or replaced while it was being read")
         assert self._cursor is not None
         cursor = self._cursor

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from contextlib import ExitStack, closing
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import pytest
 from file_helpers import IDS, D, N, X, append, drain, json_lines, objects, read, resume
 
 from streamgmm.connectors.files import lines, source
+from streamgmm.connectors.files.moves import Whereabouts
 from streamgmm.connectors.files.source import FileSource
 from streamgmm.errors import InputError
 
@@ -205,18 +207,54 @@ def test_rotation_loses_and_repeats_nothing(rotate, whole_folder, restart, tmp_p
     assert news(followed) == IDS[4:20]
 
 
+def logrotate(path, delay_compress):
+    """Takes logrotate's steps, and yields wherever a reader may look in between."""
+    first = path.with_suffix(".jsonl.1")
+
+    def compress_first():
+        packed = gzip.compress(first.read_bytes())
+        for piece in (packed[:50], packed[50:]):
+            append(path.with_suffix(".jsonl.1.gz"), piece)
+            yield
+        first.unlink()
+
+    if delay_compress and first.exists():
+        yield from compress_first()
+    for number in (2, 1):
+        if (older := path.with_suffix(f".jsonl.{number}.gz")).exists():
+            older.rename(path.with_suffix(f".jsonl.{number + 1}.gz"))
+    path.rename(first)
+    if not delay_compress:
+        yield from compress_first()
+
+
+@pytest.mark.parametrize("delay_compress", [False, True])
 @pytest.mark.parametrize("follow", [False, True])
-def test_a_file_is_not_read_again_while_it_is_being_compressed(follow, tmp_path, start):
-    (plain := tmp_path / "x.jsonl.1").write_bytes(rows(0, 4))
+def test_a_folder_repeats_nothing_while_logrotate_compresses(delay_compress, follow, tmp_path, start):
+    path, seen, position = tmp_path / "x.jsonl", [], None
+    for first in (0, 4, 8):
+        append(path, rows(first, first + 4))
+        for _ in chain([None], logrotate(path, delay_compress), [None]):
+            reader = start(tmp_path, position=position, follow=follow)
+            seen += news(reader)
+            position = reader.snapshot()
+    assert seen == IDS[:12]
+
+
+def test_a_rotation_in_the_middle_of_a_look_repeats_nothing(tmp_path, start, monkeypatch):
+    def rotate_then_index(*arguments):
+        monkeypatch.setattr(source, "Whereabouts", Whereabouts)
+        index = Whereabouts(*arguments)
+        list(logrotate(path, delay_compress=True))
+        return index
+
+    (path := tmp_path / "x.jsonl").write_bytes(rows(0, 4))
     _, position = resume([tmp_path])
-    append(plain, rows(4, 6))
-    packed, seen = gzip.compress(plain.read_bytes()), []
-    for piece in (packed[:50], packed[50:], None):
-        append(tmp_path / "x.jsonl.1.gz", piece) if piece else plain.unlink()
-        reader = start(tmp_path, position=position, follow=follow)
-        seen += news(reader)
-        position = reader.snapshot()
-    assert seen == IDS[4:6]
+    rename(path)
+    path.write_bytes(rows(4, 8))
+    monkeypatch.setattr(source, "Whereabouts", rotate_then_index)
+    os.utime(tmp_path, (1, 1))  # The clock may not tick during the test.
+    assert news(start(tmp_path, position=position, follow=True)) == IDS[4:8]
 
 
 def test_files_that_were_rotated_away_unseen_are_read_in_order(tmp_path, start):
