@@ -1,5 +1,6 @@
 """Watching the clusters of a layer's activations while its network trains."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
@@ -50,7 +51,8 @@ class ClusterMonitor:
     embed : makes rows (n, D) of the layer's output or of the activations.
     every : the steps from one update to the next. The others only put a few rows aside.
     prefix : for the names of the metrics, such as "encoder/".
-    covariance_type, normalize, random_state : as in `StreamingGMM`.
+    covariance_type, normalize : as in `StreamingGMM`. "lowrank" is cheaper for very wide layers.
+    random_state : an integer seed.
     process_group : its ranks all call `step` at every step, and get the same clusters and metrics.
     """
 
@@ -72,8 +74,9 @@ class ClusterMonitor:
                 raise InputError(f"{name} must be a whole number from 1 up, but is {value!r}")
         self._options = FitOptions(n_components, covariance_type, seed=random_state)
         self._embed, self._every, self._prefix, self._normalize = embed, every, prefix, normalize
-        self._group, size = process_group, ranks_of(process_group, lambda: torch.device("cpu")).size
-        self._rows_for_a_step = -(-max(_WINDOW_ROWS, ROWS_FOR_A_CLUSTER * n_components) // (every * size))
+        self._group, ranks = process_group, ranks_of(process_group, lambda: torch.device("cpu"))
+        window_rows = max(_WINDOW_ROWS, ROWS_FOR_A_CLUSTER * n_components)
+        self._rows_for_a_step = math.ceil(window_rows / (every * ranks.size))
         self._least_rows = _LEAST_ROWS_FOR_A_CLUSTER * n_components
         self._tracker: Tracker | None = None
         self._window: list[Tensor] = []
@@ -84,15 +87,14 @@ class ClusterMonitor:
 
     def step(self, activations: Any = None) -> dict[str, float]:
         """Take one step's activations. Returns the metrics of the latest update, or none before the first."""
-        rows, self._hooked = self._hooked if activations is None else self._sampled(activations), None
+        rows = self._hooked if activations is None else self._sampled(activations)
+        self._hooked = None
         if rows is None:
-            raise InputError(
-                "step() needs activations, or a forward pass of `layer` in training mode before it"
-            )
-        if self._window or self._tracker:
-            require_width(
-                rows, len(self._tracker.frame.centre) if self._tracker else self._window[0].shape[1]
-            )
+            raise InputError("step() needs activations, or a forward pass of `layer` in training mode")
+        if self._tracker:
+            require_width(rows, len(self._tracker.frame.centre))
+        elif self._window:
+            require_width(rows, self._window[0].shape[1])
         self._window.append(rows)
         self._steps += 1
         if self._steps % self._every == 0:
@@ -146,14 +148,14 @@ class ClusterMonitor:
 
     def _rows(self, activations: Any) -> Tensor:
         with torch.no_grad():
-            rows = self._embed(activations).detach()
+            rows = torch.as_tensor(self._embed(activations)).detach()
         require_matrix(rows)
         return torch.nn.functional.normalize(rows.float(), dim=1) if self._normalize else rows
 
     def _sampled(self, activations: Any) -> Tensor:
         """A copy, since the next layer may work in place."""
         rows = self._rows(activations)
-        return rows[:: max(-(-len(rows) // self._rows_for_a_step), 1)].to(torch.float32, copy=True)
+        return rows[:: math.ceil(len(rows) / self._rows_for_a_step) or 1].to(torch.float32, copy=True)
 
     @exact_arithmetic()
     def _update(self, ranks: Ranks) -> None:

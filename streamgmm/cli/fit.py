@@ -20,7 +20,7 @@ from streamgmm.options import FitOptions, StreamOptions
 if TYPE_CHECKING:
     from streamgmm.online.model import Model
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 
 @click.command()
@@ -100,7 +100,7 @@ def fit(
             model.save(output)
             journal.remove()
     _summarize(model, fit_options)
-    logger.info("wrote %s after %.1f s", output, time.monotonic() - started)
+    log.info("wrote %s after %.1f s", output, time.monotonic() - started)
 
 
 @contextmanager
@@ -165,8 +165,8 @@ def _summarize(model: "Model", asked: FitOptions) -> None:
     shape = f"{model.covariance_type} covariance"
     shape += f" of rank {model.rank}" * (model.covariance_type == "lowrank")
     shape += " (chosen)" * (asked.covariance_type == "auto")
-    logger.info("%s rows of %d dimensions: %s, %s", f"{summary.n_rows:,}", model.n_features, clusters, shape)
-    logger.info(
+    log.info("%s rows of %d dimensions: %s, %s", f"{summary.n_rows:,}", model.n_features, clusters, shape)
+    log.info(
         "%s after %d iterations in %.1f s; log-likelihood %.3f a row",
         "converged" if summary.converged else "not converged (see --max-iter)",
         summary.n_iter,

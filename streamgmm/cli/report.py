@@ -12,7 +12,7 @@ from streamgmm.cli.inputs import field_options
 from streamgmm.cli.shared import hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 _SIGNATURE = b'<meta name="generator" content="streamgmm report">'
 
@@ -75,7 +75,7 @@ def report(
     if files:
         loop.score(FileSource(files, fields), survey, loaded)
     write_page(output, render(survey))
-    logger.info("wrote %s", output)
+    log.info("wrote %s", output)
 
 
 def refuse_other_content(output: Path) -> None:

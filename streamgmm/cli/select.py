@@ -18,7 +18,7 @@ from streamgmm.options import COVARIANCE_TYPES, CRITERIA, MAX_CANDIDATES, FitOpt
 if TYPE_CHECKING:
     from streamgmm.mixture.comparison import Candidate, Comparison
 
-logger = logging.getLogger("streamgmm")
+log = logging.getLogger("streamgmm")
 
 
 def _parse_counts(value: str) -> list[int]:
@@ -114,7 +114,7 @@ def select(
     best = comparison.winners[criterion]
     click.echo(_as_json(comparison, criterion) if as_json else _as_table(comparison, criterion))
     if len(set(counts)) > 1 and best.n_components == max(counts):
-        logger.info("the winner has the most clusters tried, so more may be better still")
+        log.info("the winner has the most clusters tried, so more may be better still")
     if output:
         options = comparison.plans[best]
         with progress_bar() as progress:
@@ -122,7 +122,7 @@ def select(
                 data.vectors, options, device=device, ids=data.ids, texts=data.texts, progress=progress
             )
         model.save(output)
-        logger.info("wrote %s", output)
+        log.info("wrote %s", output)
 
 
 def _as_json(comparison: "Comparison", criterion: str) -> str:

@@ -96,13 +96,15 @@ class Tracker:
             statistics = self._challenged(statistics, x, before.cluster)
         mixture = self.recipe.maximise(statistics)
         cluster, weights = assign(mixture, x)[0].cluster, mixture.log_weights.exp()
-        return replace(self, frame=frame, statistics=statistics, mixture=mixture, updates=self.updates + 1), {
+        metrics = {
             "clusters_in_use": float((weights >= _IN_USE / len(weights)).sum()),
             "largest_share": float(weights.max()),
             "churn": float((cluster != before.cluster).double().mean()),
             "effective_rank": _effective_rank(x),
             "outlier_share": (_count_outliers(before.distance) + unusable) / (len(x) + unusable),
         }
+        updated = replace(self, frame=frame, statistics=statistics, mixture=mixture, updates=self.updates + 1)
+        return updated, metrics
 
     def _learned(self, x: Tensor, shares: Responsibilities) -> Statistics:
         keep = max(1 - len(x) / (ROWS_FOR_A_CLUSTER * len(self.mixture)), _LEAST_KEPT)

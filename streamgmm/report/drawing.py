@@ -58,10 +58,8 @@ def draw(chart: Map, clusters: list[Profile], *, keep_proportions: bool) -> Draw
     flagged, dots = chart.facts["flagged"], points.round().astype(int)
     owner = np.where(flagged, -1, chart.facts["cluster"])
     shapes = [
-        Shape(
-            cluster, _rounded(centres[k]), _rounded(radii[k]), round(angles[k], 1), dots[owner == k].tolist()
-        )
-        for k, cluster in enumerate(clusters)
+        Shape(cluster, _rounded(centres[k]), _rounded(radii[k]), angle, dots[owner == k].tolist())
+        for k, (cluster, angle) in enumerate(zip(clusters, _rounded(angles), strict=True))
     ]
     anomalies = [(_rounded(points[at]), Example.of(chart.facts[at])) for at in np.flatnonzero(flagged)]
     return Drawing(shapes, _labels(shapes), anomalies, chart.is_projection)
@@ -82,9 +80,8 @@ def _stretched(chart: Map, scale: Floats) -> tuple[Floats, Floats]:
 def _labels(shapes: list[Shape]) -> list[Label]:
     """As many as fit without touching: first for the clusters that changed, then for the largest."""
     labels: list[Label] = []
-    for shape in sorted(
-        shapes, key=lambda s: (not s.cluster.is_new, s.cluster.trend is None, -s.cluster.share)
-    ):
+    ranked = sorted(shapes, key=lambda s: (not s.cluster.is_new, s.cluster.trend is None, -s.cluster.share))
+    for shape in ranked:
         free = (label for label in _possible_labels(shape) if not any(map(label.touches, labels)))
         labels += itertools.islice(free, 1)
         if len(labels) == _MOST_LABELS:
@@ -95,8 +92,7 @@ def _labels(shapes: list[Shape]) -> list[Label]:
 def _possible_labels(shape: Shape) -> Iterator[Label]:
     cluster, (x, y), leeway = shape.cluster, shape.centre, round(0.7 * shape.radii[1])
     for words, shift in itertools.product((2, 1), (0, -leeway, leeway)):
-        text = "new: " * cluster.is_new + (
-            ", ".join(cluster.keywords[:words])[:_LONGEST_LABEL] or str(cluster.id)
-        )
+        name = ", ".join(cluster.keywords[:words])[:_LONGEST_LABEL] or str(cluster.id)
+        text = f"new: {name}" if cluster.is_new else name
         width = round(_CHARACTER_WIDTH * len(text) + 12)
         yield Label(cluster, [min(max(x, width / 2), WIDTH - width / 2), y + shift], width, text)

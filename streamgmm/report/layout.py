@@ -110,10 +110,8 @@ def _diagram(model: Model, rows: Sample, means: Floats, units: Floats) -> Map:
     points = np.empty((len(rows), 2))
     for k, own in enumerate(rows.by_cluster(len(means))):
         if len(own):
-            bearings = _bearings((rows.x[own] - means[k]) * units)
-            points[own] = (
-                centres[k] + radii[k] * _reaches(rows.facts[own], threshold(model))[:, None] * bearings
-            )
+            reaches = radii[k] * _reaches(rows.facts[own], threshold(model))
+            points[own] = centres[k] + reaches[:, None] * _bearings((rows.x[own] - means[k]) * units)
     return Map(centres, np.c_[radii, radii], np.zeros(len(means)), points, rows.facts, is_projection=False)
 
 

@@ -68,9 +68,8 @@ def remembered(model: Model) -> Remembered:
     sample = Sample.join([stored, *map(_waiting, waiting)])
     first_scores = sample.facts["score"].copy()
     # An anomaly may have been given a cluster since it came. A learned row would only look too ordinary.
-    founder = (slots["clock"] > 0) & (
-        slots["clock"] + model.rows_before <= roster["born_at"][facts["cluster"]]
-    )
+    born_at = roster["born_at"][facts["cluster"]]
+    founder = (slots["clock"] > 0) & (slots["clock"] + model.rows_before <= born_at)
     _rescore(model, sample, np.flatnonzero(founder | ~slots["learned"] | np.isnan(slots["p_value"])))
     sample.facts["flagged"] = sample.facts["score"] >= threshold(model)
     sample.facts["luck"] = np.random.default_rng(0).random(len(sample))
