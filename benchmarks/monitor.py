@@ -3,7 +3,8 @@
     python benchmarks/monitor.py [--seeds 5] [--device cuda]
 
 A small convolutional network learns scikit-learn's handwritten digits. At checkpoints, all images are
-labelled by the monitor and by a fresh `StreamingGMM`. Each is scored by its NMI with the digits.
+labelled by the monitor and by a fresh `StreamingGMM`. Each is scored by its NMI with the digits. A second
+fresh fit, from another seed, shows how much of a gap is luck.
 """
 
 import argparse
@@ -35,16 +36,14 @@ def now(device: str) -> float:
 
 
 def train(seed: int, device: str) -> tuple[list[list[float]], float, float]:
-    """The two NMIs at each checkpoint, and the seconds of a step in training and in the monitor."""
+    """The three NMIs at each checkpoint, and the seconds of a step in training and in the monitor."""
     torch.manual_seed(seed)
     digits = load_digits()
     images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32, device=device)
     labels = torch.tensor(digits.target, device=device)
     encoder, head = make_encoder().to(device), nn.Linear(WIDTH, CLASSES, device=device)
-    optimiser, monitor = (
-        torch.optim.Adam([*encoder.parameters(), *head.parameters()]),
-        ClusterMonitor(CLASSES),
-    )
+    optimiser = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
+    monitor = ClusterMonitor(CLASSES)
     scores, training, monitoring = [], 0.0, 0.0
     for step, batch in enumerate(torch.randint(len(images), (CHECKPOINTS[-1], BATCH_ROWS)), 1):
         started = now(device)
@@ -58,7 +57,8 @@ def train(seed: int, device: str) -> tuple[list[list[float]], float, float]:
         if step in CHECKPOINTS:
             with torch.no_grad():
                 embeddings = encoder(images)
-            found = monitor.predict(embeddings), StreamingGMM(CLASSES, device=device).fit_predict(embeddings)
+            fits = (StreamingGMM(CLASSES, random_state=n, device=device).fit(embeddings) for n in (0, 1))
+            found = (model.predict(embeddings) for model in (monitor, *fits))
             scores.append([normalized_mutual_info_score(digits.target, clusters.cpu()) for clusters in found])
     return scores, training / CHECKPOINTS[-1], monitoring / CHECKPOINTS[-1]
 
@@ -70,9 +70,10 @@ def main() -> None:
     arguments = parser.parse_args()
     runs = [train(seed, arguments.device) for seed in range(arguments.seeds)]
     scores, training, monitoring = map(np.array, zip(*runs, strict=True))
-    print("step  monitor  fresh fit  worst gap")
-    for step, (ours, fresh) in zip(CHECKPOINTS, scores.transpose(1, 2, 0), strict=True):
-        print(f"{step:4}  {ours.mean():7.3f}  {fresh.mean():9.3f}  {(ours - fresh).min():+9.3f}")
+    print("step  monitor  fresh fit  largest gap  between fresh fits")
+    for step, (ours, fresh, other) in zip(CHECKPOINTS, scores.transpose(1, 2, 0), strict=True):
+        gap, luck = (fresh - ours).max(), np.abs(fresh - other).max()
+        print(f"{step:4}  {ours.mean():7.3f}  {fresh.mean():9.3f}  {gap:11.3f}  {luck:18.3f}")
     share = monitoring.sum() / training.sum()
     print(f"a training step takes {1e3 * training.mean():.2f} ms, and the monitor adds {share:.1%}")
 
