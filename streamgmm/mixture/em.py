@@ -28,10 +28,10 @@ class Run:
 
 
 def full_pass(
-    rows: Rows, mixture: Mixture, like: Statistics, weight: Tensor | None
+    rows: Rows, mixture: Mixture, statistics: Statistics, weight: Tensor | None
 ) -> tuple[Statistics, Tensor]:
-    """One E-step: settled statistics, gathered about the origin and basis of `like`, and the log-density."""
-    statistics = like.emptied()
+    """One E-step: settled statistics, gathered in the place of these, and the log-density."""
+    statistics.clear()
     log_density = torch.zeros((), dtype=torch.float64, device=rows.device)
     for place, block in rows.blocks():
         log_density += expect(mixture, statistics, block, None if weight is None else weight[place])
@@ -43,7 +43,7 @@ def full_pass(
 
 
 def iterate(rows: Rows, recipe: Recipe, run: Run, tol: float) -> Run:
-    """One E-step and one M-step."""
+    """One E-step and one M-step. Consumes the run's statistics."""
     statistics, log_density = full_pass(rows, run.mixture, run.statistics, rows.weight)
     mixture = recipe.maximise(statistics)
     bound = float(log_density) / rows.total_weight - rows.frame.log_volume

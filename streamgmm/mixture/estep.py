@@ -9,7 +9,7 @@ from torch import Tensor
 
 from streamgmm.mixture import kernels
 from streamgmm.mixture.families import Gaussians
-from streamgmm.mixture.linalg import LOG2_E, row_argmax, spans, tile_size, true_positions
+from streamgmm.mixture.linalg import LOG2_E, even_spans, row_argmax, tile_size, true_positions
 from streamgmm.mixture.moments import expect_densely
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import Table
@@ -79,7 +79,7 @@ def assign(mixture: Mixture, x: Tensor) -> tuple[Scores, Responsibilities]:
         columns, shares = mixture.fused.assign(x)
         return Scores(*columns), shares
     scores, responsibilities = [], []
-    for rows in spans(len(x), max(tile_size(x) // max(len(mixture), x.shape[1] // 2), 1024)):
+    for rows in even_spans(len(x), max(2 * tile_size(x) // max(len(mixture), x.shape[1] // 2), 1024)):
         chunk_scores, shares = _assign_chunk(mixture.precise, x[rows])
         scores.append(chunk_scores)
         responsibilities.append(replace(shares, row=shares.row + rows.start))
@@ -109,13 +109,7 @@ def accumulate(family: type[Gaussians], statistics: Statistics, x: Tensor, share
     statistics.count.add_(shares.totals(len(statistics)))
     if statistics.pooled_count is not None:
         statistics.pooled_count.add_(shares.weight.sum())
-    # Each tile of a full scatter writes D x D values, so a few padded tiles beat many tight ones.
-    least_height = x.shape[1] if statistics.scatter is not None and statistics.basis is None else 1
-    tiles = shares.tiles(len(statistics), tile_size(x) // (4 * x.shape[1]), least_height)
-    for cluster, rows, weights in tiles:
-        deviations = x.index_select(0, rows.flatten()).view(*rows.shape, -1)
-        deviations -= statistics.origin[cluster, None]
-        family.add_rows(statistics, cluster, deviations, weights)
+    family.add_rows(statistics, x, shares)
 
 
 def _better_dense(mixture: Mixture, statistics: Statistics, x: Tensor) -> bool:

@@ -4,7 +4,6 @@ import math
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and hasattr(
 )
 _ONEDNN_MIN_PRODUCTS = 1 << 21  # below this, its cost for each call outweighs the gain
 _ONEDNN_ROW_STEP = 32
-_ROWS_FOR_A_GRADIENT = 1024
+_ROWS_IN_AN_IMAGE = 512
 _CPU_TILE = 1 << 20
 _GPU_TILE = 1 << 26
 
@@ -54,6 +53,11 @@ def spans(total: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
+def even_spans(total: int, step: int) -> Iterator[slice]:
+    """As many slices as `spans` gives, but with no short one at the end."""
+    return spans(total, math.ceil(total / max(math.ceil(total / step), 1)))
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for x (n, D) and weight (m, D), by the fastest exact route."""
     fast = _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
@@ -66,16 +70,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product[:rows]
 
 
-def outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right` for left (n, a) and right (n, b), by the fastest exact route."""
-    fast = _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32
-    if not fast or len(left) % _ROWS_FOR_A_GRADIENT or min(left.shape[1], right.shape[1]) < 32:
-        return linear(left.T, right.T)
-    # The weight gradient of a 1 x 1 convolution is this very product, and needs no transposed copy.
-    gradient, image = (rows[None, :, None].permute(0, 3, 1, 2) for rows in (left, right))
-    shape = left.shape[1], right.shape[1]
-    product: Tensor = conv2d_weight(image, (*shape, 1, 1), gradient)  # type: ignore[no-untyped-call]
-    return product.reshape(shape)
+def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left.T @ right` to `total`, in place, for left (n, a) and right (n, b), and return it."""
+    fast = _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and min(total.shape) >= 32
+    whole = len(left) // _ROWS_IN_AN_IMAGE * _ROWS_IN_AN_IMAGE if fast else 0
+    if whole:
+        # The weight gradient of a 1 x 1 convolution is this very product, and needs no transposed copy.
+        gradients, images = (
+            rows[:whole].view(-1, _ROWS_IN_AN_IMAGE, 1, rows.shape[1]).permute(0, 3, 1, 2)
+            for rows in (left, right)
+        )
+        total += conv2d_weight(images, (*total.shape, 1, 1), gradients)[:, :, 0, 0]  # type: ignore[no-untyped-call]
+    return total if whole == len(left) else total.addmm_(left[whole:].T, right[whole:])
 
 
 def allocate(like: Tensor) -> Tensor:
@@ -95,32 +101,11 @@ def squared_norms(x: Tensor) -> Tensor:
     return norms.square()
 
 
-def projected_norms(x: Tensor, maps: Tensor, shifts: Tensor) -> Tensor:
-    """`|maps[k] @ x[n] + shifts[k]|^2` as (n, K), for x (n, D), maps (K, m, D) and shifts (K, m)."""
-    clusters, height, width = maps.shape
-    norms = x.new_empty(len(x), clusters)
-    group = max(tile_size(x) // (min(max(len(x), 1), 512) * height), 1)
-    for some in spans(clusters, group):
-        weight, bias = maps[some].reshape(-1, width), shifts[some].reshape(-1)
-        for rows in spans(len(x), max(tile_size(x) // len(weight) // 64 * 64, 64)):
-            images = linear(x[rows], weight, bias).view(rows.stop - rows.start, -1, height)
-            norms[rows, some] = torch.linalg.vector_norm(images, dim=2)
-    return norms.square()
-
-
-class TriangularMaps:
-    """Lower-triangular maps (K, D, D) with shifts (K, D), cut into bands of rows that skip their zeros."""
-
-    def __init__(self, maps: Tensor, shifts: Tensor) -> None:
-        bands = spans(maps.shape[1], 32 if maps.shape[1] <= 256 else 64)
-        self._bands = [(maps[:, b, : b.stop].contiguous(), shifts[:, b].contiguous()) for b in bands]
-
-    def squared_norms(self, x: Tensor) -> Tensor:
-        """As `projected_norms`."""
-        parts = (
-            projected_norms(x[:, : maps.shape[2]].contiguous(), maps, shifts) for maps, shifts in self._bands
-        )
-        return reduce(Tensor.add_, parts)
+def powers_of(x: Tensor) -> Tensor:
+    """`[x * x, x]`, (n, 2D), in which a diagonal Gaussian's log-density and statistics are linear."""
+    powers = x.repeat(1, 2)
+    powers[:, : x.shape[1]] *= x
+    return powers
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:
@@ -147,19 +132,18 @@ def cholesky(matrices: Tensor) -> Tensor:
     return factors
 
 
-def invert_lower(factors: Tensor) -> Tensor:
+def invert_lower(factors: Tensor, out: Tensor | None = None) -> Tensor:
     """Inverses of lower-triangular (K, D, D). By halves, since products are far faster than solves."""
     size = factors.shape[-1]
-    if size <= 32 or not factors.is_cpu:
+    out = factors.new_empty(factors.shape) if out is None else out
+    if size <= 48 or not factors.is_cpu:
         identity = torch.eye(size, dtype=factors.dtype, device=factors.device)
-        solved: Tensor = torch.linalg.solve_triangular(factors, identity, upper=False)
-        return solved.contiguous()
-    half = size // 2
-    top, bottom = invert_lower(factors[:, :half, :half]), invert_lower(factors[:, half:, half:])
-    inverse = factors.new_zeros(factors.shape)
-    inverse[:, :half, :half], inverse[:, half:, half:] = top, bottom
-    inverse[:, half:, :half] = (bottom @ (factors[:, half:, :half] @ top)).neg_()
-    return inverse
+        return out.copy_(torch.linalg.solve_triangular(factors, identity, upper=False))
+    a, b = slice(size // 2), slice(size // 2, size)
+    top, bottom = invert_lower(factors[:, a, a], out[:, a, a]), invert_lower(factors[:, b, b], out[:, b, b])
+    out[:, a, b] = 0
+    torch.neg(bottom @ (factors[:, b, a] @ top), out=out[:, b, a])
+    return out
 
 
 def true_positions(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,16 +7,20 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture.families import Gaussians
-from streamgmm.mixture.linalg import LOG2_E, outer_sum, spans, tile_size
+from streamgmm.mixture.linalg import LOG2_E, add_outer_sum, powers_of, spans, tile_size
 from streamgmm.mixture.statistics import Statistics
 
 DELICATE_REACH = 30  # for each dimension: raw moments of clusters further from zero need float64
 _LOWEST_LOG_ODDS = -72.0  # in bits; smaller odds would become denormal numbers, which are very slow
 
 
-def _raw_moments(shares: Tensor, x: Tensor) -> Tensor:
+def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    return add_outer_sum(left.new_zeros(left.shape[1], right.shape[1]), left, right)
+
+
+def _raw_moments(shares: Tensor, powers: Tensor) -> Tensor:
     """Sums of `[x * x, x, 1]`, (K, 2D + 1), for shares (n, K)."""
-    return torch.cat([outer_sum(shares, torch.cat([x * x, x], 1)), shares.sum(0)[:, None]], 1)
+    return torch.cat([_outer_sum(shares, powers), shares.sum(0)[:, None]], 1)
 
 
 class _Delicate:
@@ -36,7 +40,9 @@ class _Delicate:
 
     def take_moments(self, moments: Tensor, shares: Tensor, x: Tensor, near: Tensor) -> None:
         """Move the near rows' shares out of `shares` and into `moments`."""
-        moments[self.index] += _raw_moments(shares[near, self.index].double(), x[near[:, 0]].double())
+        moments[self.index] += _raw_moments(
+            shares[near, self.index].double(), powers_of(x[near[:, 0]].double())
+        )
         shares[near, self.index] = 0
 
 
@@ -51,9 +57,10 @@ def expect_densely(
     moments = x.new_zeros(clusters, 2 * features + 1, dtype=torch.float64)
     pooled = None if statistics.pooled is None else moments.new_zeros(features, features)
     log_density, offset = x.new_empty(len(x)), -0.5 * LOG2_E * handicap.to(x.dtype)
-    for rows in spans(len(x), max(tile_size(x) // (2048 * max(clusters, features)), 1) * 1024):
+    for rows in spans(len(x), max(tile_size(x) // (1024 * max(clusters, 2 * features)), 1) * 1024):
         chunk = x[rows]
-        odds = gaussians.distances(chunk)
+        powers = powers_of(chunk)
+        odds = gaussians.distances_from_powers(powers)
         near = delicate.correct(odds, chunk) if mixed else None
         peak = torch.add(offset, odds, alpha=-0.5 * LOG2_E, out=odds).amax(1, keepdim=True)
         total = odds.sub_(peak).clamp_min_(_LOWEST_LOG_ODDS).exp2_().sum(1, keepdim=True)
@@ -61,9 +68,9 @@ def expect_densely(
         shares = odds.mul_(1 / total if weight is None else weight[rows, None] / total)
         if near is not None:
             delicate.take_moments(moments, shares, chunk, near)
-        moments += _raw_moments(shares, chunk)
+        moments += _raw_moments(shares, powers)
         if pooled is not None:
-            pooled += outer_sum(chunk if weight is None else chunk * weight[rows, None], chunk)
+            pooled += _outer_sum(chunk if weight is None else chunk * weight[rows, None], chunk)
     add_about_origin(statistics, moments, pooled)
     return log_density
 

@@ -82,7 +82,7 @@ class Recipe:
         )
         statistics = self.family.blank(torch.where(count > 0, sums / count, fallback_means), self.rank)
         for _ in range(self.family.passes):
-            statistics = statistics.emptied()
+            statistics.clear()
             accumulate(self.family, statistics, x, shares)
             statistics = self.family.settle(statistics)
         return statistics

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from streamgmm.errors import InputError
-from streamgmm.mixture.linalg import spans
+from streamgmm.mixture.linalg import even_spans, spans
 from streamgmm.mixture.share import Share
 from streamgmm.mixture.transfer import upload
 from streamgmm.options import MAX_FEATURES, FitOptions
@@ -22,7 +22,8 @@ Array = NDArray[Any] | Tensor
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _FARTHEST = {torch.float32: 1e8, torch.float64: 1e60}  # in the frame's units; sums of squares stay finite
-_CPU_BLOCK = 1 << 22
+_CPU_BLOCK = 6 << 20  # values; under the 32 MB from which glibc maps fresh pages for every allocation
+_MAX_CPU_BLOCK_ROWS = 1 << 15  # so that their responsibilities stay in the cache
 _GPU_BLOCK = 1 << 27
 _CPU_RESIDENT_BYTES = 128 << 20
 
@@ -201,8 +202,7 @@ class Rows:
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """Each block's place and its rows in the frame. They are kept for the next pass if they fit."""
-        size = _CPU_BLOCK if self.device.type == "cpu" else _GPU_BLOCK
-        places = list(spans(len(self.x), max(size // self.x.shape[1], 4096)))
+        places = list(even_spans(len(self.x), self._block_rows()))
         if self._resident:
             yield from zip(places, self._resident, strict=True)
             return
@@ -216,6 +216,11 @@ class Rows:
                 kept.append(block)
             yield place, block
         self._checked, self._resident = True, kept
+
+    def _block_rows(self) -> int:
+        if self.device.type != "cpu":
+            return max(_GPU_BLOCK // self.x.shape[1], 4096)
+        return min(max(_CPU_BLOCK // self.x.shape[1], 4096), _MAX_CPU_BLOCK_ROWS)
 
     def _fits_on_device(self) -> bool:
         room = (

@@ -63,7 +63,8 @@ class _Sweep:
         """In few dimensions k-means cuts across long or unequal clusters, and only EM mends that."""
         mixture, bound = self.recipe.maximise(statistics), -math.inf
         for _ in range(_EM_STEPS if self.narrow else 0):
-            statistics, before = statistics.emptied(), bound
+            statistics.clear()
+            before = bound
             bound = float(expect(mixture, statistics, self.x, self.weight) / self.weight.sum())
             statistics = self.recipe.family.settle(statistics)
             mixture = self.recipe.maximise(statistics)

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import allocate, spans
+from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.table import Table
 
 
@@ -34,6 +34,14 @@ class Responsibilities(Table):
     def totals(self, clusters: int) -> Tensor:
         return self.weight.new_zeros(clusters).index_add_(0, self.cluster, self.weight)
 
+    def by_cluster(self, most_entries: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each cluster that has entries, with their rows and weights. A large one comes in several parts."""
+        ordered, sizes = self._sorted(), torch.bincount(self.cluster).tolist()
+        parts = zip(torch.split(ordered.row, sizes), torch.split(ordered.weight, sizes), strict=True)
+        for k, (rows, weights) in enumerate(parts):
+            for some in spans(len(rows), most_entries):
+                yield k, rows[some], weights[some]
+
     def tiles(
         self, clusters: int, most_entries: int, least_height: int = 1
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -43,7 +51,7 @@ class Responsibilities(Table):
         """
         if not len(self):
             return
-        ordered = self[self.cluster.int().argsort(stable=True)]
+        ordered = self._sorted()
         sizes = torch.bincount(ordered.cluster, minlength=clusters)
         typical = len(self) // int(sizes.count_nonzero())
         height = min(1 << max(typical // 4, min(typical, least_height) - 1).bit_length(), 2048)
@@ -57,6 +65,9 @@ class Responsibilities(Table):
         )
         for some in spans(len(owners), most_entries // height):
             yield owners[some], rows[some], weights[some]
+
+    def _sorted(self) -> Self:
+        return self[self.cluster.int().argsort(stable=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +94,10 @@ class Statistics(Table):
         names = ("count", "first", "square", "scatter", "pooled", "pooled_count")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def emptied(self) -> Self:
-        """The statistics of no rows, about the same origin and basis."""
-        return replace(self, **{name: allocate(value).zero_() for name, value in self.sums().items()})
+    def clear(self) -> None:
+        """Forget all rows, in place. The origin and basis stay."""
+        for value in self.sums().values():
+            value.zero_()
 
     def decayed(self, keep: Tensor) -> Self:
         """A copy in which each cluster's rows weigh `keep` (K,) times as much."""

@@ -21,7 +21,6 @@ from sklearn.mixture import GaussianMixture
 from streamgmm.mixture.estep import accumulate
 from streamgmm.mixture.families import FAMILIES as BY_NAME
 from streamgmm.mixture.families.rough import worth_a_rough_pass
-from streamgmm.mixture.linalg import cholesky, invert_lower, linear
 from streamgmm.mixture.start import Start
 from streamgmm.mixture.statistics import Responsibilities
 
@@ -128,7 +127,7 @@ def test_low_rank_state_grows_with_the_rank_and_not_with_the_square_of_the_width
 @pytest.mark.parametrize("seed", range(3))
 def test_statistics_of_parts_add_up_to_the_naive_sums(family, seed):
     rng = np.random.default_rng(seed)
-    n, k, d = rng.integers(2, 900), rng.integers(1, 9), rng.integers(3, 80)
+    n, k, d = rng.integers(2, 900), rng.integers(1, 9), rng.integers(3, 60) + 50 * seed
     x, origin = torch.tensor(rng.normal(size=(n, d))), torch.tensor(rng.normal(size=(k, d)))
     share = torch.tensor(rng.random((n, k)) * (rng.random((n, k)) < 0.4))
     got = BY_NAME[family].blank(origin, 2)
@@ -157,23 +156,6 @@ def test_coloured_noise_has_the_covariance(family):
         * model.frame.scale
     )
     np.testing.assert_allclose(factor.T @ factor, dense(covariances(model), family, 2, 5)[1], atol=1e-9)
-
-
-@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 3, 2), (333, 129, 257), (4096, 1, 700)])
-def test_the_fast_product_is_a_product(rows, width, outputs):
-    x, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
-    wanted = x.double() @ weight.double().T + bias
-    torch.testing.assert_close(linear(x, weight, bias).double(), wanted, rtol=0, atol=1e-4)
-
-
-def test_a_failed_cholesky_is_repaired_for_that_matrix_alone():
-    thin = torch.randn(100, 3)
-    matrices = torch.stack([torch.eye(100) + 0.5, thin @ thin.T, torch.zeros(100, 100)])
-    factors = cholesky(matrices)
-    assert torch.equal(factors[0], torch.linalg.cholesky(matrices[:1])[0])
-    torch.testing.assert_close(factors @ factors.mT, matrices, rtol=0, atol=0.01)
-    torch.testing.assert_close(invert_lower(factors)[0] @ factors[0], torch.eye(100))
-    assert invert_lower(factors).isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["full", "lowrank"])

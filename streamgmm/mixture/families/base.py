@@ -8,7 +8,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.statistics import Statistics
+from streamgmm.mixture.linalg import tile_size
+from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import Table
 
 # Narrow rows are often measurements, each in its own unit. Wider ones are embeddings, whose dead and
@@ -37,6 +38,8 @@ class Gaussians(Table, ABC):
     """The default strength of the prior, for each dimension."""
     passes: ClassVar[int] = 1
     """How many passes over the same rows it takes for `blank` statistics to settle."""
+    scatter_is_square: ClassVar[bool] = False
+    """Whether the statistics hold a D x D matrix for each cluster."""
     float32_reach: ClassVar[float] = 1e5
     """The `reach` past which rounding in float32 would cost more than about 0.01 nats."""
 
@@ -46,12 +49,17 @@ class Gaussians(Table, ABC):
         return Statistics(origin, origin.new_zeros(len(origin)), *origin.new_zeros(2, *origin.shape))
 
     @classmethod
-    def add_rows(cls, statistics: Statistics, cluster: Tensor, deviations: Tensor, weights: Tensor) -> None:
-        """Add tiles of deviations (B, m, D) with their weights (B, m) to `cluster[b]`, in place."""
-        weighted = deviations * weights[:, :, None]
-        cls.add_scatter(statistics, cluster, weighted, deviations)
-        statistics.first.index_add_(0, cluster, weighted.sum(1))
-        statistics.square.index_add_(0, cluster, weighted.mul_(deviations).sum(1))
+    def add_rows(cls, statistics: Statistics, x: Tensor, shares: Responsibilities) -> None:
+        """Add rows (n, D) to all sums but the counts, in place."""
+        most_entries = tile_size(x) // (4 * x.shape[1])
+        least_height = x.shape[1] if cls.scatter_is_square else 1  # each tile then writes D x D values
+        for cluster, rows, weights in shares.tiles(len(statistics), most_entries, least_height):
+            deviations = x.index_select(0, rows.flatten()).view(*rows.shape, -1)
+            deviations -= statistics.origin[cluster, None]
+            weighted = deviations * weights[:, :, None]
+            cls.add_scatter(statistics, cluster, weighted, deviations)
+            statistics.first.index_add_(0, cluster, weighted.sum(1))
+            statistics.square.index_add_(0, cluster, weighted.mul_(deviations).sum(1))
 
     @staticmethod
     def add_scatter(statistics: Statistics, cluster: Tensor, weighted: Tensor, deviations: Tensor) -> None:
@@ -105,6 +113,10 @@ class Gaussians(Table, ABC):
     @abstractmethod
     def distances(self, x: Tensor) -> Tensor:
         """Squared Mahalanobis distances (n, K) of rows (n, D), as a new tensor, differentiable in `x`."""
+
+    def distances_from_powers(self, powers: Tensor) -> Tensor:
+        """As `distances`, for a caller that has `powers_of(x)` at hand."""
+        return self.distances(powers[:, self.means.shape[1] :])
 
     def relevant_distances(self, x: Tensor, handicap: Tensor, margin: float) -> Tensor:
         """As `distances`, but may overstate where `distance + handicap` is `margin` above the row's least."""

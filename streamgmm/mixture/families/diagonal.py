@@ -9,7 +9,7 @@ from torch import Tensor
 
 from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior
-from streamgmm.mixture.linalg import linear, squared_norms
+from streamgmm.mixture.linalg import linear, powers_of, squared_norms
 from streamgmm.mixture.statistics import Statistics
 
 
@@ -59,7 +59,10 @@ class Diagonal(Gaussians):
         return float(self.polynomial[1].max())
 
     def distances(self, x: Tensor) -> Tensor:
-        return linear(torch.cat([x * x, x], 1), *self.polynomial)
+        return self.distances_from_powers(powers_of(x))
+
+    def distances_from_powers(self, powers: Tensor) -> Tensor:
+        return linear(powers, *self.polynomial)
 
     def covariances(self) -> Tensor:
         return self.variances
@@ -99,3 +102,5 @@ class Spherical(Diagonal):
 
     def distances(self, x: Tensor) -> Tensor:
         return linear(torch.cat([squared_norms(x)[:, None], x], 1), *self.polynomial)
+
+    distances_from_powers = Gaussians.distances_from_powers

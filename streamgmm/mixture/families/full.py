@@ -11,19 +11,19 @@ from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior
 from streamgmm.mixture.families.screening import Screen, worth_screening
 from streamgmm.mixture.linalg import (
-    TriangularMaps,
+    add_outer_sum,
     allocate,
     cholesky,
     invert_lower,
-    outer_sum,
     spans,
     squared_norms,
     tile_size,
 )
-from streamgmm.mixture.statistics import Statistics
+from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.statistics import Responsibilities, Statistics
 
 _MAX_FEATURES_FOR_A_POOLED_PRIOR = 64  # wider rows are embeddings, which a sphere serves better
-_MIN_FEATURES_FOR_A_LOOP = 64  # from here on, one product keeps a CPU busy for longer than its call takes
+_MIN_FEATURES_FOR_A_LOOP = 96  # from here on, one product keeps a CPU busy for longer than its call takes
 
 
 def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tensor:
@@ -38,7 +38,7 @@ def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tens
         else:
             covariances.addcmul_(pull[:, None], prior.covariance)
         diagonal += prior.ridge
-        whiteners[some] = invert_lower(cholesky(covariances))
+        invert_lower(cholesky(covariances), out=whiteners[some])
     return whiteners
 
 
@@ -71,6 +71,7 @@ class Full(Gaussians):
 
     name: ClassVar = "full"
     prior_rows_per_feature: ClassVar = 2.0
+    scatter_is_square: ClassVar = True
     float32_reach: ClassVar = 1e8  # the mean is subtracted before squaring, so rounding grows as its root
 
     @classmethod
@@ -78,22 +79,22 @@ class Full(Gaussians):
         return replace(super().blank(origin, rank), scatter=origin.new_zeros(*origin.shape, origin.shape[1]))
 
     @classmethod
-    def add_rows(cls, statistics: Statistics, cluster: Tensor, deviations: Tensor, weights: Tensor) -> None:
-        """The squares are read off the scatter, which saves two passes over the rows."""
+    def add_rows(cls, statistics: Statistics, x: Tensor, shares: Responsibilities) -> None:
+        if not x.is_cpu or x.shape[1] < _MIN_FEATURES_FOR_A_LOOP:
+            super().add_rows(statistics, x, shares)
+            return
         assert statistics.scatter is not None
-        weighted = deviations * weights[:, :, None]
-        cls.add_scatter(statistics, cluster, weighted, deviations)
-        statistics.first.index_add_(0, cluster, weighted.sum(1))
-        statistics.square[cluster] = statistics.scatter.diagonal(dim1=1, dim2=2)[cluster]
+        roots = replace(shares, weight=shares.weight.sqrt())  # so that one matrix serves as both factors
+        for k, rows, root in roots.by_cluster(max(tile_size(x) // x.shape[1], 1024)):
+            scaled = x.index_select(0, rows).sub_(statistics.origin[k]).mul_(root[:, None])
+            add_outer_sum(statistics.scatter[k], scaled, scaled)
+            statistics.first[k].addmv_(scaled.T, root)
+        statistics.square.copy_(statistics.scatter.diagonal(dim1=1, dim2=2))
 
     @staticmethod
     def add_scatter(statistics: Statistics, cluster: Tensor, weighted: Tensor, deviations: Tensor) -> None:
         scatter = statistics.scatter
         assert scatter is not None
-        if scatter.is_cpu and scatter.shape[1] >= _MIN_FEATURES_FOR_A_LOOP:
-            for k, left, right in zip(cluster.tolist(), weighted, deviations, strict=True):
-                scatter[k].add_(outer_sum(left, right))
-            return
         for some in spans(len(cluster), tile_size(scatter) // scatter[0].numel()):
             scatter.index_add_(0, cluster[some], weighted[some].mT @ deviations[some])
 
@@ -129,24 +130,19 @@ class Full(Gaussians):
         return log_det_of(self.whiteners)
 
     @cached_property
-    def shifts(self) -> Tensor:
-        """(K, D): where each cluster's whitening sends zero."""
-        return -(self.means[:, None] @ self.whiteners.mT)[:, 0]
+    def whitening(self) -> AffineMaps:
+        return AffineMaps(self.whiteners, self.means, triangular=True)
 
     @cached_property
     def reach(self) -> float:
-        return float(squared_norms(self.shifts).max())
-
-    @cached_property
-    def _whitening(self) -> TriangularMaps:
-        return TriangularMaps(self.whiteners, self.shifts)
+        return float(squared_norms(self.whitening.shifts).max())
 
     def distances(self, x: Tensor) -> Tensor:
-        return self._whitening.squared_norms(x)
+        return self.whitening.squared_norms(x)
 
     @cached_property
     def _screen(self) -> Screen:
-        return Screen(self.means, self.whiteners, self.shifts)
+        return Screen(self.means, self.whitening)
 
     def relevant_distances(self, x: Tensor, handicap: Tensor, margin: float) -> Tensor:
         screened = self._screen.distances(x, handicap, margin) if worth_screening(x, len(self)) else None

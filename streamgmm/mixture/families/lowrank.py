@@ -15,16 +15,8 @@ from torch import Tensor
 from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior
 from streamgmm.mixture.families.rough import RoughPass, worth_a_rough_pass
-from streamgmm.mixture.linalg import (
-    allocate,
-    cholesky,
-    invert_lower,
-    linear,
-    projected_norms,
-    spans,
-    squared_norms,
-    tile_size,
-)
+from streamgmm.mixture.linalg import allocate, cholesky, invert_lower, spans, squared_distances, tile_size
+from streamgmm.mixture.maps import AffineMaps
 from streamgmm.mixture.statistics import Statistics
 
 
@@ -120,31 +112,26 @@ class LowRank(Gaussians):
         return self.variances.log().sum(1) + (features - rank) * self.noise.log()
 
     @cached_property
-    def discount(self) -> tuple[Tensor, Tensor]:
-        """The map and shift whose squared image is what the directions take off the spherical distance."""
+    def discount(self) -> AffineMaps:
+        """The maps whose squared images are what the directions take off the spherical distances."""
         gain = (1 / self.noise[:, None] - 1 / self.variances).clamp_min(0).sqrt()
-        maps = self.directions * gain[:, :, None]
-        return maps, -(maps @ self.means[:, :, None])[:, :, 0]
+        return AffineMaps(self.directions * gain[:, :, None], self.means)
 
     @cached_property
     def _rough_pass(self) -> RoughPass:
-        return RoughPass(*self.discount)
+        return RoughPass(self.discount)
 
     def _spherical_distances(self, x: Tensor) -> Tensor:
-        euclidean = linear(x, -2 * self.means, squared_norms(self.means)).add_(squared_norms(x)[:, None])
-        return euclidean.div_(self.noise)
+        return squared_distances(x, self.means).div_(self.noise)
 
     def distances(self, x: Tensor) -> Tensor:
-        return self._spherical_distances(x).sub_(projected_norms(x, *self.discount))
+        return self._spherical_distances(x).sub_(self.discount.squared_norms(x))
 
     def relevant_distances(self, x: Tensor, handicap: Tensor, margin: float) -> Tensor:
         spherical = self._spherical_distances(x)
-        pruned = (
-            self._rough_pass.distances(x, spherical, handicap, margin)
-            if worth_a_rough_pass(x, len(self))
-            else None
-        )
-        return spherical.sub_(projected_norms(x, *self.discount)) if pruned is None else pruned
+        worthwhile = worth_a_rough_pass(x, len(self))
+        pruned = self._rough_pass.distances(x, spherical, handicap, margin) if worthwhile else None
+        return spherical.sub_(self.discount.squared_norms(x)) if pruned is None else pruned
 
     def covariances(self) -> Tensor:
         extra = (self.variances - self.noise[:, None])[:, :, None]

@@ -4,10 +4,13 @@ A first pass projects every row on every cluster in 8 bits, with a bound on its 
 that could then still matter are worked out in full.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import row_argmax, spans, tile_size, true_positions
+from streamgmm.mixture.linalg import row_argmax, true_positions
+from streamgmm.mixture.maps import AffineMaps
 
 _HAS_BYTE_PRODUCTS = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 _MOST_SURVIVORS = 0.08
@@ -28,12 +31,13 @@ def _in_bytes(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class RoughPass:
-    """For `distance = spherical - |maps[k] @ x + shifts[k]|^2`, with maps of orthogonal rows."""
+    """For `distance = spherical - discount.squared_norms(x)`, where each map has orthogonal rows."""
 
-    def __init__(self, maps: Tensor, shifts: Tensor) -> None:
-        self._maps, self._shifts = maps, shifts
+    def __init__(self, discount: AffineMaps) -> None:
+        self._discount, maps = discount, discount.maps
         whole, step, rest = _in_bytes(maps.flatten(1))
-        self._bytes, self._step, self._scaled_shifts = whole.view_as(maps), step[:, 0], shifts / step
+        bands = discount.banded(whole.view_as(maps)), discount.banded(discount.shifts / step)
+        self._bands, self._step = list(zip(*bands, strict=True)), step[:, 0]
         rest = rest.view_as(maps)
         # Bounds (2, K) on the spectral norms of each map and of its rounding error.
         longest_row = torch.linalg.vector_norm(maps, dim=2).amax(1)
@@ -54,33 +58,21 @@ class RoughPass:
         row, cluster = true_positions(lowest <= cutoff)
         if len(row) > _MOST_SURVIVORS * lowest.numel():
             return None
-        cluster, order = cluster.sort()
-        row = row[order]
         distances = lowest.fill_(torch.inf)
-        distances[row, cluster] = spherical[row, cluster] - self._exact(x, row, cluster)
+        distances[row, cluster] = spherical[row, cluster] - self._discount.squared_norms_at(x, row, cluster)
         return distances
 
     def _rough_norms(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The norms (n, K) of the images, and the most by which each can be wrong."""
         whole, step, rest = _in_bytes(x)
         lost, lengths = torch.linalg.vector_norm(rest, dim=1) * step[:, 0], torch.linalg.vector_norm(x, dim=1)
-        norms, rank = x.new_empty(len(x), len(self._maps)), self._maps.shape[1]
-        for some in spans(len(self._maps), tile_size(x) // (256 * rank)):
-            weight, shifts = self._bytes[some].flatten(0, 1).T, self._scaled_shifts[some].flatten()
-            for rows in spans(len(x), 256):
-                images = torch._int_mm(whole[rows], weight).float()
-                torch.addcmul(shifts, images, step[rows], out=images)
-                norms[rows, some] = torch.linalg.vector_norm(images.view(len(images), -1, rank), dim=2)
-        return norms.mul_(self._step), torch.stack([lost, lengths + lost], 1) @ self._gains
+        squares = x.new_empty(len(x), len(self._step))
+        for rows in self._discount.tiles(x):
+            squares[rows] = self._discount.sum_of_squares(self._images(whole[rows], step[rows]))
+        return squares.sqrt_().mul_(self._step), torch.stack([lost, lengths + lost], 1) @ self._gains
 
-    def _exact(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
-        """The squared norms of pairs that are sorted by cluster."""
-        images = self._shifts[cluster]
-        for some in spans(len(row), 4 * tile_size(x) // x.shape[1]):
-            present, sizes = torch.unique_consecutive(cluster[some], return_counts=True)
-            groups = (
-                torch.split(part, sizes.tolist()) for part in (images[some], x.index_select(0, row[some]))
-            )
-            for k, image, rows in zip(present.tolist(), *groups, strict=True):
-                image.addmm_(rows, self._maps[k].T)
-        return images.square_().sum(1)
+    def _images(self, whole: Tensor, step: Tensor) -> Iterator[Tensor]:
+        """Band by band, each in its cluster's steps."""
+        for weight, shifts in self._bands:
+            images = torch._int_mm(whole, weight.T).float()
+            yield torch.addcmul(shifts, images, step, out=images)

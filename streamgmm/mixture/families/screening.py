@@ -9,21 +9,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import (
-    TriangularMaps,
-    cholesky,
-    invert_lower,
-    linear,
-    row_argmax,
-    spans,
-    squared_norms,
-    tile_size,
-    true_positions,
-)
+from streamgmm.mixture import kmeans
+from streamgmm.mixture.linalg import cholesky, invert_lower, linear, spans, tile_size, true_positions
+from streamgmm.mixture.maps import AffineMaps
 
-_STAGES = ((0.25, 0.15), (0.6, 0.3))
+_STAGES = ((1 / 6, 0.05), (1 / 4, 0.15), (1 / 2, 0.35))
 """The share of the dimensions to bound with, and the most that may survive for that to be the last stage."""
 _SAFETY = 0.98  # covers rounding in the bound
+_PROBED_ROWS = 64
 
 
 def worth_screening(x: Tensor, clusters: int) -> bool:
@@ -31,24 +24,28 @@ def worth_screening(x: Tensor, clusters: int) -> bool:
 
 
 class Screen:
-    def __init__(self, means: Tensor, whiteners: Tensor, shifts: Tensor) -> None:
-        self._means, self._whiteners, self._shifts = means, whiteners, shifts
-        self._marginals: dict[int, TriangularMaps] = {}
+    def __init__(self, means: Tensor, whitening: AffineMaps) -> None:
+        self._means, self._whitening = means, whitening
+        self._marginals: dict[int, AffineMaps] = {}
 
     def distances(self, x: Tensor, handicap: Tensor, margin: float) -> Tensor | None:
-        """As `Gaussians.relevant_distances`, or `None` if too little can be ruled out."""
-        everyone = torch.arange(len(x), device=x.device)
-        for dimensions, most_survivors in _STAGES:
-            bounds = self._bounds(x, int(dimensions * x.shape[1]) // 32 * 32).mul_(_SAFETY).add_(handicap)
-            distances, favourite = torch.full_like(bounds, torch.inf), row_argmax(-bounds)
-            self._fill_in(distances, x, everyone, favourite)
-            bounds[everyone, favourite] = torch.inf
-            cutoff = distances[everyone, favourite] + handicap[favourite] + margin
-            row, cluster = true_positions(bounds <= cutoff[:, None])
-            if len(row) <= most_survivors * bounds.numel():
-                self._fill_in(distances, x, row, cluster)
-                return distances
-        return None
+        """As `Gaussians.relevant_distances`, or `None` if a few of the rows show that too much survives."""
+        everyone, nearest = torch.arange(len(x), device=x.device), kmeans.nearest(x, self._means)
+        to_nearest = self._whitening.squared_norms_at(x, everyone, nearest)
+        room = (to_nearest + handicap[nearest] + margin)[:, None] - handicap  # the most that can matter
+        probe = slice(None, None, len(x) // _PROBED_ROWS)
+        for share, most_survivors in _STAGES:
+            count = int(share * x.shape[1]) // 16 * 16
+            if (self._bounds(x[probe], count) <= room[probe]).float().mean() <= most_survivors:
+                break
+        else:
+            return None
+        room[everyone, nearest] = -1
+        row, cluster = true_positions(self._bounds(x, count) <= room)
+        distances = room.fill_(torch.inf)
+        distances[everyone, nearest] = to_nearest
+        distances[row, cluster] = self._whitening.squared_norms_at(x, row, cluster)
+        return distances
 
     @cached_property
     def _axes(self) -> Tensor:
@@ -61,26 +58,14 @@ class Screen:
         axes = self._axes[:count]
         if count not in self._marginals:
             self._marginals[count] = self._whitening_along(axes)
-        return self._marginals[count].squared_norms(linear(x, axes))
+        return self._marginals[count].squared_norms(linear(x, axes)).mul_(_SAFETY)
 
-    def _whitening_along(self, axes: Tensor) -> TriangularMaps:
-        covariances = axes.new_empty(len(self._means), len(axes), len(axes))
-        for some in spans(len(covariances), tile_size(axes) // axes.numel()):
-            factors = torch.linalg.solve_triangular(self._whiteners[some], axes, upper=False, left=False)
-            torch.matmul(factors, factors.mT, out=covariances[some])
-        diagonal = covariances.diagonal(dim1=1, dim2=2)
-        diagonal += 10 * torch.finfo(axes.dtype).eps * diagonal.amax(1, keepdim=True)  # only lowers the bound
-        whiteners = invert_lower(cholesky(covariances))
-        return TriangularMaps(whiteners, -(whiteners @ (self._means @ axes.T)[:, :, None])[:, :, 0])
-
-    def _fill_in(self, distances: Tensor, x: Tensor, row: Tensor, cluster: Tensor) -> None:
-        """The exact distances of some pairs, with one product for each cluster."""
-        cluster, order = cluster.sort()
-        row, sizes = row[order], torch.bincount(cluster).tolist()
-        exact = [
-            squared_norms(linear(x.index_select(0, rows), self._whiteners[k], self._shifts[k]))
-            for k, rows in enumerate(torch.split(row, sizes))
-            if len(rows)
-        ]
-        if exact:
-            distances[row, cluster] = torch.cat(exact)
+    def _whitening_along(self, axes: Tensor) -> AffineMaps:
+        whiteners = axes.new_empty(len(self._means), len(axes), len(axes))
+        for some in spans(len(whiteners), tile_size(axes) // axes.numel()):
+            factors = torch.linalg.solve_triangular(self._whitening.maps[some], axes, upper=False, left=False)
+            covariances = factors @ factors.mT
+            diagonal = covariances.diagonal(dim1=1, dim2=2)
+            diagonal += 10 * torch.finfo(axes.dtype).eps * diagonal.amax(1, keepdim=True)  # lowers the bound
+            invert_lower(cholesky(covariances), out=whiteners[some])
+        return AffineMaps(whiteners, self._means @ axes.T, triangular=True)

@@ -42,14 +42,14 @@ def _similar(scales: Tensor) -> bool:
 
 
 def _full(gaussians: Full, handicap: Tensor) -> CostWriter:
-    maps, shifts = split(gaussians.whiteners), gaussians.shifts.contiguous()
+    maps, shifts = split(gaussians.whiteners), gaussians.whitening.shifts.contiguous()
     return lambda costs, x: write_norms(costs, split(x), maps, shifts, handicap, triangular=True)
 
 
 def _low_rank(gaussians: LowRank, handicap: Tensor) -> CostWriter:
     slope, means = 1 / gaussians.noise, gaussians.means
     w, bias = split(means * (-2 * slope[:, None])), handicap.addcmul(squared_norms(means), slope)
-    maps, shifts = split(gaussians.discount[0]), gaussians.discount[1].contiguous()
+    maps, shifts = split(gaussians.discount.maps), gaussians.discount.shifts.contiguous()
 
     def write(costs: Costs, x: Tensor) -> None:
         rows = split(x)

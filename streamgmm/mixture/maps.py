@@ -1,0 +1,82 @@
+"""An affine map for each cluster, of whose images only the lengths are wanted."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from streamgmm.mixture.linalg import linear, spans, tile_size
+
+_ROWS_IN_A_TILE = 1024  # enough to pay for oneDNN's repacking of a band
+_WIDTH_STEP = 16
+
+
+class AffineMaps:
+    """`x -> maps[k] @ (x - centres[k])`, for maps (K, m, D) and centres (K, D).
+
+    For all pairs of rows and clusters, the maps are applied in bands: a few of the m coordinates, of all
+    clusters at once. A band's images fit in the cache, and a band of triangular maps skips its zeros.
+    """
+
+    def __init__(self, maps: Tensor, centres: Tensor, *, triangular: bool = False) -> None:
+        self.maps, self._triangular = maps, triangular
+        self.shifts = -(centres[:, None] @ maps.mT)[:, 0]  # (K, m): the images of zero
+
+    def squared_norms(self, x: Tensor) -> Tensor:
+        """(n, K), for rows (n, D). Differentiable in `x`."""
+        norms = x.new_empty(len(x), len(self.maps))
+        for rows in self.tiles(x):
+            norms[rows] = self.sum_of_squares(self._images(x[rows]))
+        return norms
+
+    def squared_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
+        """`squared_norms(x)[row, cluster]`, at a cost that follows the number of pairs."""
+        if not len(row):
+            return x.new_empty(0)
+        order, sizes = cluster.int().argsort(), torch.bincount(cluster).tolist()
+        lengths = [
+            torch.linalg.vector_norm(linear(x.index_select(0, rows), self.maps[k], self.shifts[k]), dim=1)
+            for k, rows in enumerate(torch.split(row[order], sizes))
+            if sizes[k]
+        ]
+        return x.new_empty(len(row)).index_copy_(0, order, torch.cat(lengths)).square_()
+
+    def tiles(self, x: Tensor) -> Iterable[slice]:
+        """Runs of rows whose images under one band make a tile."""
+        columns = self._band_height * len(self.maps)
+        steps = max(tile_size(x) // (2 * max(columns, x.shape[1]) * _ROWS_IN_A_TILE), 1)
+        return spans(len(x), steps * _ROWS_IN_A_TILE)
+
+    def banded(self, values: Tensor) -> list[Tensor]:
+        """Values (K, m, ...) of each coordinate, as (height x K, ...) for each band."""
+        return [band.transpose(0, 1).flatten(0, 1) for band in torch.split(values, self._band_height, 1)]
+
+    def sum_of_squares(self, images: Iterable[Tensor]) -> Tensor:
+        """(n, K), of the images (n, height x K) of each band in turn."""
+        images = iter(images)
+        total = next(images).square_()
+        for image in images:
+            total[:, : image.shape[1]].addcmul_(image, image)  # the last band may be lower
+        return total.view(len(total), -1, len(self.maps)).sum(1)
+
+    @cached_property
+    def _band_height(self) -> int:
+        clusters, height, _ = self.maps.shape
+        wanted = 1 << ((tile_size(self.maps) // (2 * _ROWS_IN_A_TILE) - 1) // clusters).bit_length()
+        return min(wanted, height, max(height // 4, 32) if self._triangular else height)
+
+    @cached_property
+    def _bands(self) -> list[tuple[Tensor, Tensor]]:
+        weights = []
+        for band in spans(self.maps.shape[1], self._band_height):
+            width = band.stop + -band.stop % _WIDTH_STEP if self._triangular else None
+            weights += self.banded(self.maps[:, band, :width])
+        return list(zip(weights, self.banded(self.shifts), strict=True))
+
+    def _images(self, x: Tensor) -> Iterable[Tensor]:
+        prefix = x[:, :0]
+        for weight, bias in self._bands:
+            if prefix.shape[1] != weight.shape[1]:
+                prefix = x[:, : weight.shape[1]].contiguous()
+            yield linear(prefix, weight, bias)

@@ -1,0 +1,72 @@
+"""The fast products and factorisations, against plain float64 formulas at awkward shapes."""
+
+import pytest
+import torch
+
+from streamgmm.mixture.linalg import add_outer_sum, cholesky, even_spans, invert_lower, linear
+from streamgmm.mixture.maps import AffineMaps
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 3, 2), (333, 129, 257), (4096, 1, 700)])
+def test_the_fast_product_is_a_product(rows, width, outputs):
+    x, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
+    wanted = x.double() @ weight.double().T + bias
+    torch.testing.assert_close(linear(x, weight, bias).double(), wanted, rtol=0, atol=1e-4)
+
+
+def test_a_failed_cholesky_is_repaired_for_that_matrix_alone():
+    thin = torch.randn(100, 3)
+    matrices = torch.stack([torch.eye(100) + 0.5, thin @ thin.T, torch.zeros(100, 100)])
+    factors = cholesky(matrices)
+    assert torch.equal(factors[0], torch.linalg.cholesky(matrices[:1])[0])
+    torch.testing.assert_close(factors @ factors.mT, matrices, rtol=0, atol=0.01)
+    torch.testing.assert_close(invert_lower(factors)[0] @ factors[0], torch.eye(100))
+    assert invert_lower(factors).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "height", "width"), [(1, 3, 2), (512, 32, 33), (1700, 130, 47), (1024, 5, 64)]
+)
+def test_the_outer_sum_adds_a_product(rows, height, width):
+    left, right, total = torch.randn(rows, height), torch.randn(width, rows).T, torch.randn(height, width)
+    wanted = total + left.double().T @ right.double()
+    add_outer_sum(total, left, right)
+    torch.testing.assert_close(total.double(), wanted, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("clusters", "height", "width"),
+    [(1, 1, 1), (3, 2, 2), (5, 100, 100), (37, 70, 70), (600, 5, 40), (40, 21, 90)],
+)
+@pytest.mark.parametrize("rows", [1, 1100])
+def test_affine_maps_give_the_norms_of_the_images(clusters, height, width, rows):
+    maps, centres, x = (
+        torch.randn(clusters, height, width),
+        torch.randn(clusters, width),
+        torch.randn(rows, width),
+    )
+    maps = maps.tril() if height == width else maps
+    images = torch.einsum("kmd,nkd->nkm", maps.double(), x.double()[:, None] - centres)
+    wanted, fast = images.square().sum(2), AffineMaps(maps, centres, triangular=height == width)
+    torch.testing.assert_close(fast.squared_norms(x).double(), wanted, rtol=1e-4, atol=1e-4)
+    for pairs in (0, 300):
+        row, cluster = torch.randint(rows, (pairs,)), torch.randint(clusters, (pairs,))
+        got = fast.squared_norms_at(x, row, cluster)
+        torch.testing.assert_close(got.double(), wanted[row, cluster], rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_pass_through_the_bands():
+    fast = AffineMaps(torch.randn(40, 37, 37).tril().double(), torch.randn(40, 37).double(), triangular=True)
+    assert torch.autograd.gradcheck(fast.squared_norms, torch.randn(2, 37).double().requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("total", "step", "lengths"), [(0, 4, []), (3, 4, [3]), (8, 4, [4, 4]), (9, 8, [5, 4])]
+)
+def test_even_spans_leave_no_short_end(total, step, lengths):
+    assert [span.stop - span.start for span in even_spans(total, step)] == lengths
