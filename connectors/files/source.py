@@ -159,12 +159,16 @@ class FileSource:
                 self._open.pop(file, None)
             self._files, before = dict(known), folder_times(known)
             listed = dict(_keyed(list_files(self._inputs, exclude=self._exclude, missing_ok=self._follow)))
-            # A file that is being compressed is read as it was, and its copy takes over once it is gone.
-            copies = {key for key, path in listed.items() if may_rotate and is_compressed_copy(path)}
+            copies = _compressed_copies(listed) if may_rotate else []
             self._trace_moves(listed)
             if self._files == known or folder_times(known) == before:
                 break
-        return {key: path for key, path in listed.items() if key in self._files or key not in copies}
+        for key in copies:
+            if key not in self._files:
+                del listed[key]
+                if not self._follow:
+                    log.info("leaving out %s while its original is there", key)
+        return listed
 
     def _trace_moves(self, listed: dict[str, Path]) -> None:
         lost = [key for key, file in self._files.items() if self._is_lost(file, key in listed)]
@@ -233,6 +237,15 @@ class FileSource:
 
     def _track(self, mark: Mark) -> TrackedFile:
         return TrackedFile(mark, self._fields, self._follow)
+
+
+def _compressed_copies(listed: dict[str, Path]) -> list[str]:
+    """An input that is being compressed is read as it was, and its copy takes over once it is gone."""
+    return [
+        key
+        for key, path in listed.items()
+        if key.removesuffix(path.suffix) in listed and is_compressed_copy(path)
+    ]
 
 
 def _keyed(paths: list[Path]) -> Iterator[tuple[str, Path]]:

@@ -241,6 +241,12 @@ def test_a_folder_repeats_nothing_while_logrotate_compresses(delay_compress, fol
     assert seen == IDS[:12]
 
 
+def test_a_compressed_file_is_read_if_its_original_is_no_input(tmp_path, start):
+    (tmp_path / "x.jsonl").write_bytes(rows(0, 4))
+    (tmp_path / "x.jsonl.gz").write_bytes(gzip.compress(rows(0, 4)))
+    assert news(start(tmp_path / "*.gz", follow=True)) == IDS[:4]
+
+
 def test_a_rotation_in_the_middle_of_a_look_repeats_nothing(tmp_path, start, monkeypatch):
     def rotate_then_index(*arguments):
         monkeypatch.setattr(source, "Whereabouts", Whereabouts)
