@@ -13,6 +13,7 @@ from streamgmm.mixture.density import Density
 from streamgmm.mixture.linalg import exact_arithmetic
 from streamgmm.mixture.ranks import Ranks, ranks_of
 from streamgmm.mixture.rows import require_matrix
+from streamgmm.online.coldstart import LEAST_ROWS_FOR_A_CLUSTER
 from streamgmm.online.packing import Arrays, pack, unpack
 from streamgmm.online.saving import STORED_CLASSES
 from streamgmm.online.scoring import require_width
@@ -20,7 +21,6 @@ from streamgmm.online.tracking import ROWS_FOR_A_CLUSTER, Tracker, usable_rows
 from streamgmm.options import FitOptions
 
 _WINDOW_ROWS = 2048
-_LEAST_ROWS_FOR_A_CLUSTER = 4
 
 
 def pooled(output: Any) -> Tensor:
@@ -77,7 +77,7 @@ class ClusterMonitor:
         self._group, ranks = process_group, ranks_of(process_group, lambda: torch.device("cpu"))
         window_rows = max(_WINDOW_ROWS, ROWS_FOR_A_CLUSTER * n_components)
         self._rows_for_a_step = math.ceil(window_rows / (every * ranks.size))
-        self._least_rows = _LEAST_ROWS_FOR_A_CLUSTER * n_components
+        self._least_rows = LEAST_ROWS_FOR_A_CLUSTER * n_components
         self._tracker: Tracker | None = None
         self._window: list[Tensor] = []
         self._hooked: Tensor | None = None

@@ -58,10 +58,10 @@ class StreamOptions:
     learn_share: float = 1.0
 
     def __post_init__(self) -> None:
-        half_life, rate = self.half_life, self.false_alarm_rate
+        half_life, rate, share = self.half_life, self.false_alarm_rate, self.learn_share
         _require("half_life", half_life, isinstance(half_life, Real) and half_life >= 1, "1 row or more")
         _require("false_alarm_rate", rate, isinstance(rate, Real) and 0 < rate < 1, "between 0 and 1")
-        _require("learn_share", self.learn_share, 0 < self.learn_share <= 1, "above 0 and at most 1")
+        _require("learn_share", share, isinstance(share, Real) and 0 < share <= 1, "above 0 and at most 1")
         _require_integer("max_clusters", self.max_clusters, 1)
 
 

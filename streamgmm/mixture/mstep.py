@@ -55,9 +55,7 @@ class Recipe:
         )
 
     def prior(self, statistics: Statistics) -> Prior:
-        variance = self.family.shared_variance(statistics, self.prior_strength)
-        covariance = self.family.shared_covariance(statistics, variance) if self.prior_strength else None
-        return Prior(self.prior_strength, variance, self.ridge, covariance)
+        return self.family.prior(statistics, self.prior_strength, self.ridge)
 
     def maximise(self, statistics: Statistics) -> Mixture:
         """The mixture for settled statistics."""

@@ -2,9 +2,9 @@
 
 The priors are a Dirichlet with concentration 1/K on the weights, a flat one on the means, and on the
 precisions the Wishart (or, for each variance, the Gamma) that the M-step already shrinks toward. So the
-M-step stays as it is. The E-step averages each log-density over the posterior, which lowers it by an
-amount that depends on the cluster alone: its *doubt*. A cluster with few rows is doubted, loses rows for
-that, and so fades out unless the data needs it.
+M-step stays as it is; under a blur it is exact only for a cluster of the usual size. The E-step averages
+each log-density over the posterior, which lowers it by an amount that depends on the cluster alone: its
+*doubt*. A cluster with few rows is doubted, loses rows for that, and so fades out unless the data needs it.
 """
 
 import torch

@@ -112,15 +112,10 @@ class Nursery:
         roster, notes = self.clusters.roster, self.memory.slots
         learned = slots[notes["learned"][slots]]
         owner = positions_of(roster, notes["cluster_id"][learned])
-        taken, count = (
-            np.bincount(owner, self._decay(learned), len(roster)),
-            np.bincount(owner, None, len(roster)),
-        )
-        notes["cluster_id"][slots], notes["kind"][slots], notes["learned"][slots] = (
-            roster["id"][-1],
-            PAST,
-            True,
-        )
+        taken = np.bincount(owner, self._decay(learned), len(roster))
+        count = np.bincount(owner, minlength=len(roster))
+        notes["cluster_id"][slots] = roster["id"][-1]
+        notes["kind"][slots], notes["learned"][slots] = PAST, True
         for name, lost in (("share", taken), ("lasting_share", count)):
             roster[name] = np.maximum(roster[name] - lost, roster[name] / 4)
         roster["surge_evidence"][owner] = 0

@@ -12,7 +12,7 @@ from streamgmm.mixture.estep import Mixture, accumulate
 from streamgmm.mixture.families import Gaussians, Prior
 from streamgmm.mixture.mstep import Recipe
 from streamgmm.mixture.statistics import Responsibilities, Statistics
-from streamgmm.online.block import Records, on_device, on_host
+from streamgmm.online.block import Floats, Records, on_device, on_host
 from streamgmm.online.roster import Retired
 
 MIN_MEAN_EVIDENCE = 32
@@ -20,13 +20,11 @@ MIN_MEAN_EVIDENCE = 32
 MAX_RETIRED = 10_000
 _MOST_LOST_FOR_A_ROW = 8  # a cluster back from silence forgets only as fast as new rows replace the old
 _SLEEPING_WEIGHT = 1e-3  # as a share of the average weight
-_STALE_PRIOR = 0.05
+_STALE_VARIANCE, _STALE_BLUR = 0.05, 0.2  # changes of the logarithm, and of the log-odds
 _LASTING_HALF_LIFE = 32_768
 
 
-def _kept(
-    evidence: NDArray[np.float64], gained: NDArray[np.float64], decay: NDArray[np.float64], floor: int
-) -> NDArray[np.float64]:
+def _kept(evidence: Floats, gained: Floats, decay: Floats, floor: int) -> Floats:
     """The share of the evidence that stays: the decay, unless the total would then sink below `floor`."""
     return np.maximum(decay, (np.minimum(evidence, floor) - gained) / np.maximum(evidence, 1e-30))
 
@@ -51,7 +49,7 @@ class Clusters:
         return self.mixture.gaussians
 
     @property
-    def weights(self) -> NDArray[np.float64]:
+    def weights(self) -> Floats:
         return on_host(self.mixture.log_weights.double().exp())
 
     def asleep(self, clock: int, half_life: float) -> NDArray[np.bool_]:
@@ -71,21 +69,17 @@ class Clusters:
         entries, gained, evidence = self.roster[changed], gained[changed], on_host(self.statistics.count)
         replaceable = _MOST_LOST_FOR_A_ROW * gained * evidence.sum() / np.maximum(evidence[changed], 1e-30)
         decay = 0.5 ** (np.minimum(clock - entries["last_learned"], replaceable) / half_life)
-        mean_evidence = entries["mean_evidence"] * _kept(
-            entries["mean_evidence"], gained, decay, MIN_MEAN_EVIDENCE
-        )
-        self.roster["mean_evidence"][changed], self.roster["last_learned"][changed] = (
-            mean_evidence + gained,
-            clock,
-        )
+        mean_evidence = entries["mean_evidence"]
+        mean_evidence = mean_evidence * _kept(mean_evidence, gained, decay, MIN_MEAN_EVIDENCE) + gained
+        self.roster["mean_evidence"][changed] = mean_evidence
+        self.roster["last_learned"][changed] = clock
 
         index = on_device(changed, x)
         keep = _kept(evidence[changed], gained, decay, self._min_shape_evidence)
         part = self.statistics[index].decayed(on_device(keep, x))
-        accumulate(
-            self.recipe.family, part, x, replace(shares, cluster=torch.searchsorted(index, shares.cluster))
-        )
-        means = part.origin + part.first / on_device(mean_evidence + gained, x).clamp_min(1e-30)[:, None]
+        shares = replace(shares, cluster=torch.searchsorted(index, shares.cluster))
+        accumulate(self.recipe.family, part, x, shares)
+        means = part.origin + part.first / on_device(mean_evidence, x).clamp_min(1e-30)[:, None]
         return self.put(index, replace(self.recipe.family.settle(part), origin=means))
 
     def summarise(self, x: Tensor, cluster: Tensor, count: int) -> Statistics:
@@ -124,10 +118,11 @@ class Clusters:
         self._publish(replace(self.gaussians, means=self.gaussians.means + shift))
 
     def refresh_prior(self) -> Mixture | None:
-        """If the variance that the clusters share has moved, re-estimate all and return the old mixture."""
+        """If what the clusters share has moved, re-estimate all and return the old mixture."""
         prior, before = self.recipe.prior(self.statistics), self.mixture
         change = (prior.variance + prior.ridge) / (self.prior.variance + prior.ridge)
-        if float(change.log().abs().max()) < _STALE_PRIOR:
+        blurs = on_host(torch.stack([prior.blur, self.prior.blur]).logit(1e-6))
+        if float(change.log().abs().max()) < _STALE_VARIANCE and abs(blurs[0] - blurs[1]) < _STALE_BLUR:
             return None
         self.prior = prior
         self._publish(self.estimate(self.statistics))

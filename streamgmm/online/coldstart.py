@@ -20,7 +20,7 @@ from streamgmm.online.state import State
 from streamgmm.options import FitOptions, StreamOptions
 from streamgmm.results import Result
 
-_LEAST_ROWS_FOR_A_CLUSTER = 4
+LEAST_ROWS_FOR_A_CLUSTER = 4
 _NEAR_ENOUGH = 0.9  # of the rows wanted, so that a few repeats among them cost no further fit
 
 
@@ -88,7 +88,7 @@ def _fit(x: Tensor, options: FitOptions, stream: StreamOptions, ids: Indexed, te
     """On distinct rows, which may be too few for the clusters that were asked for."""
     started, count = time.perf_counter(), options.n_components
     if count != "auto":
-        count = min(count, max(len(x) // _LEAST_ROWS_FOR_A_CLUSTER, 1))
+        count = min(count, max(len(x) // LEAST_ROWS_FOR_A_CLUSTER, 1))
     fit = fit_mixture(x, replace(options, n_components=count), x.device, sample_everything=True)
     founding = found(fit, options, stream, ids, texts, started)
     founding.state.provisional = len(x) < _NEAR_ENOUGH * bootstrap_rows(options)

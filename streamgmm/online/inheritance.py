@@ -9,6 +9,7 @@ from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.share import Share
 from streamgmm.mixture.start import Start
 from streamgmm.online.block import Floats, Ints, on_device
+from streamgmm.online.clusters import MAX_RETIRED
 from streamgmm.online.founding import Founding
 from streamgmm.online.roster import Retired, positions_of
 from streamgmm.online.scoring import score
@@ -45,10 +46,14 @@ def inherit_ids(founding: Founding, old: State) -> None:
     newcomers = np.setdiff1d(np.arange(len(roster)), heirs)
     roster["id"][newcomers] = former.next_id + np.arange(len(newcomers))
     roster["born_at"][newcomers] = old.rows_seen
-    learner.clusters.next_id, learner.clusters.retired = former.next_id + len(newcomers), list(former.retired)
+    retired = list(former.retired)
     for gone in np.setdiff1d(np.arange(len(former)), elders):
         heir = int(roster["id"][shared[:, gone].argmax()]) if shared[:, gone].any() else None
-        learner.clusters.retired.append(Retired.of(former.roster[gone], old.rows_seen, heir))
+        retired.append(Retired.of(former.roster[gone], old.rows_seen, heir))
+    learner.clusters.next_id, learner.clusters.retired = (
+        former.next_id + len(newcomers),
+        retired[-MAX_RETIRED:],
+    )
     learner.memory.slots["cluster_id"] = roster["id"][learner.memory.slots["cluster_id"]]
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from streamgmm.mixture.estep import Mixture, assign
+from streamgmm.mixture.estep import assign
 from streamgmm.online.alerts import make_alert, times_odds
 from streamgmm.online.births import Nursery
-from streamgmm.online.block import Block, Records, on_device, on_host
+from streamgmm.online.block import Block, Ints, Records, on_device, on_host
 from streamgmm.online.calibration import Baseline, NormRange, Yardstick, learn_levels
 from streamgmm.online.clusters import Clusters
 from streamgmm.online.discovery import find_topics, unclaimed
@@ -74,11 +75,11 @@ class Learner:
         """Learn the waiting rows that deserve it, and let clusters be born and merge. Returns the notices."""
         rows, stream = self._take_waiting(), moment.stream
         ordinary = _ordinary(rows.notes)
+        usual, decay = rows[ordinary], 0.5 ** (len(rows) / stream.half_life)
         alerts: list[Alert] = []
-        decay = 0.5 ** (len(rows) / stream.half_life)
-        surges = find_surges(self.clusters.roster, rows[ordinary], moment.clock, decay, moment.rows_seen)
+        surges = find_surges(self.clusters.roster, usual, moment.clock, decay, moment.rows_seen)
         if moment.calm:
-            self._follow_drift(rows[ordinary])
+            self._follow_drift(usual)
         else:
             ordinary &= ~_besieged(rows.notes, stream.false_alarm_rate) | self._in_newborn(rows, moment)
         self._learn(rows, ordinary.astype(np.float64), moment)
@@ -115,12 +116,11 @@ class Learner:
         assert rows.shares is not None
         candidates = notes["fresh"] & ~notes["odd_norm"]
         self._calibrate(notes[candidates & (moment.calm | self._in_newborn(rows, moment))], moment)
+        self._refresh_prior(rows.x, np.flatnonzero(weight))
         aged = weight * 0.5 ** ((moment.clock - notes["clock"]) / half_life)
         shares = rows.shares.weighted(on_device(aged, rows.x))
         clusters.learn(rows.x, shares, moment.clock, moment.clock - self.updated_at, half_life)
         self.memory.admit(rows[candidates], weight[candidates] > 0, clusters.roster, half_life, moment.rng)
-        if before := clusters.refresh_prior():
-            self._rescale_levels(before)
 
     def _in_newborn(self, rows: Block, moment: Moment) -> NDArray[np.bool_]:
         """A newborn goes on learning during an incident, which may end only once it has found its shape."""
@@ -150,10 +150,10 @@ class Learner:
             self.clusters.translate(shift)
             self.memory.x += shift
 
-    def _rescale_levels(self, before: Mixture) -> None:
-        """Carry the levels over to a new prior, by what it does to the distances of remembered rows."""
-        slots = self.memory.where(PAST, RECENT)
-        if len(x := self.memory.rows(slots[:: len(slots) // 256 + 1])):
+    def _refresh_prior(self, x: Tensor, unseen: Ints) -> None:
+        """Carry the levels over to a new prior, by what it does to the distances of rows not yet learned."""
+        if len(unseen) and (before := self.clusters.refresh_prior()):
+            x = x[on_device(unseen[:: len(unseen) // 256 + 1], x)]
             old, new = (on_host(assign(m, x)[0].distance) + 1e-30 for m in (before, self.clusters.mixture))
             ratio = np.cbrt(np.median(new / old))
             self.clusters.roster["level"] *= ratio

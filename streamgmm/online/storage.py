@@ -62,6 +62,8 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
         partial.replace(path)
         if os.name == "posix":
             _sync(path.parent)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}") from error
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
     finally:

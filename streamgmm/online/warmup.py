@@ -12,18 +12,16 @@ from streamgmm.mixture.fit import fit_mixture
 from streamgmm.mixture.linalg import exact_arithmetic
 from streamgmm.mixture.rows import Array, to_tensor, to_weights
 from streamgmm.mixture.start import Start
-from streamgmm.online.coldstart import bootstrap_rows
+from streamgmm.online.coldstart import LEAST_ROWS_FOR_A_CLUSTER, bootstrap_rows
 from streamgmm.online.matching import matching_order
 from streamgmm.online.model import Device, Model
 from streamgmm.online.storage import Snapshot
 from streamgmm.options import FitOptions, StreamOptions
 
-_LEAST_ROWS_FOR_A_CLUSTER = 4
-
 
 def _enough_rows(options: FitOptions, stream: StreamOptions) -> int:
     """How many rows a fit needs for online EM to take over. A short half-life would forget more anyway."""
-    least = 0 if options.n_components == "auto" else _LEAST_ROWS_FOR_A_CLUSTER * options.n_components
+    least = 0 if options.n_components == "auto" else LEAST_ROWS_FOR_A_CLUSTER * options.n_components
     return int(max(min(bootstrap_rows(options), stream.half_life), least))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from model_helpers import FAMILIES, Topics, covariances, dense, fit, is_finite, means, naive_scores, weights
+from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
 
 from streamgmm.errors import InputError
@@ -13,6 +14,15 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 def variances(model):
     matrices = dense(covariances(model), model.covariance_type, model.n_clusters, model.n_features)
     return matrices.diagonal(axis1=1, axis2=2)
+
+
+@every_family
+@pytest.mark.parametrize("features", [384, 768])
+def test_no_cluster_takes_all_when_few_rows_lie_in_a_thin_subspace(family, features):
+    rng = np.random.default_rng(0)
+    latent, labels = make_blobs(300, n_features=6, centers=8, center_box=(-5, 5), random_state=0)
+    x = latent @ rng.normal(size=(6, features)) + 0.1 * rng.normal(size=(300, features))
+    assert adjusted_rand_score(labels, fit(x, 8, family).score(x).cluster_id) > 0.85
 
 
 @every_family

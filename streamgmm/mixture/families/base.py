@@ -19,12 +19,28 @@ _MAX_FEATURES_WITH_UNITS = 32
 
 @dataclass(frozen=True)
 class Prior:
-    """Each covariance is estimated as if it had also seen `strength` rows of the shared `variance`."""
+    """What the clusters share. Each covariance is a blend of the cluster's own, `pooled` and `variance`.
+
+    A cluster's own covariance counts as if it had to compete with `strength` rows. But all clusters get
+    the same share of the plain `variance`: on correlated rows, one that got less would be sharper than
+    the others, win more rows, get less still, and in the end take all.
+    """
 
     strength: float
-    variance: Tensor  # (D,)
     ridge: float
-    covariance: Tensor | None = None  # (D, D): if given, full covariances shrink toward this instead
+    variance: Tensor  # (D,)
+    blur: Tensor  # (): the share of `variance`
+    pooled: Tensor  # (D,) or (D, D): the covariance within all clusters, which fills up a small one's
+
+    def shares(self, count: Tensor) -> tuple[Tensor, Tensor]:
+        """Of their own covariances and of the pooled one, for clusters of these positive counts."""
+        own = torch.minimum(count / (count + self.strength), 1 - self.blur)
+        return own, 1 - self.blur - own
+
+
+def usual_blur(count: Tensor, strength: float) -> Tensor:
+    """The prior's share in the covariance of a cluster as large as the one that a random row is in."""
+    return strength / (count @ (count / count.sum()) + strength)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +91,13 @@ class Gaussians(Table, ABC):
         return replace(statistics, origin=statistics.origin + shift, first=shift.zero_(), square=square)
 
     @classmethod
-    def shared_variance(cls, statistics: Statistics, strength: float) -> Tensor:
-        """The prior's variance (D,), from the settled statistics of all clusters."""
-        variance = statistics.square.sum(0) / statistics.divisor.sum()
-        return variance if len(variance) <= _MAX_FEATURES_WITH_UNITS else variance.mean().expand_as(variance)
-
-    @classmethod
-    def shared_covariance(cls, statistics: Statistics, variance: Tensor) -> Tensor | None:
-        """The prior's covariance (D, D), if it is more than the shared `variance`."""
-        return None
+    def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
+        """From the settled statistics of all clusters."""
+        count = statistics.divisor
+        pooled = statistics.square.sum(0) / count.sum()
+        if len(pooled) <= _MAX_FEATURES_WITH_UNITS:
+            return Prior(strength, ridge, pooled, count.new_zeros(()), pooled)
+        return Prior(strength, ridge, pooled.mean().expand_as(pooled), usual_blur(count, strength), pooled)
 
     @classmethod
     @abstractmethod

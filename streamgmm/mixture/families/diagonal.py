@@ -15,8 +15,9 @@ from streamgmm.mixture.statistics import Statistics
 
 def shrunk_variances(statistics: Statistics, prior: Prior) -> Tensor:
     """(K, D)."""
-    evidence = statistics.divisor[:, None] + prior.strength
-    return (statistics.square + prior.strength * prior.variance) / evidence + prior.ridge
+    count = statistics.divisor[:, None]
+    own, pooled = prior.shares(count)
+    return own / count * statistics.square + pooled * prior.pooled + prior.blur * prior.variance + prior.ridge
 
 
 @dataclass(frozen=True, eq=False)

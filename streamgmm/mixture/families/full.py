@@ -29,15 +29,13 @@ _MIN_FEATURES_FOR_A_LOOP = 96  # from here on, one product keeps a CPU busy for 
 def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tensor:
     """Inverse Cholesky factors (K, D, D) of the shrunk covariances."""
     whiteners = allocate(scatter)
-    evidence = (count + prior.strength).clamp_min(1e-30)[:, None]
+    count = count.clamp_min(1e-30)[:, None, None]
+    own, pooled = prior.shares(count)
     for some in spans(len(scatter), 2 * tile_size(scatter) // scatter[0].numel()):
-        covariances = scatter[some] / evidence[some, None]
-        diagonal, pull = covariances.diagonal(dim1=1, dim2=2), prior.strength / evidence[some]
-        if prior.covariance is None:
-            diagonal += pull * prior.variance
-        else:
-            covariances.addcmul_(pull[:, None], prior.covariance)
-        diagonal += prior.ridge
+        covariances = scatter[some] * (own / count)[some]
+        if prior.strength:
+            covariances.addcmul_(pooled[some], prior.pooled)
+        covariances.diagonal(dim1=1, dim2=2).add_(prior.blur * prior.variance + prior.ridge)
         invert_lower(cholesky(covariances), out=whiteners[some])
     return whiteners
 
@@ -99,18 +97,16 @@ class Full(Gaussians):
             scatter.index_add_(0, cluster[some], weighted[some].mT @ deviations[some])
 
     @classmethod
-    def shared_covariance(cls, statistics: Statistics, variance: Tensor) -> Tensor | None:
-        """The pooled covariance, less the share of its departure from `variance` that is sampling noise.
-
-        A prior blind to strong correlations would blur small clusters most, and the largest would take all.
-        """
+    def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
+        """Narrow rows need no blur. Their pooled covariance loses only what is sampling noise."""
         assert statistics.scatter is not None
-        if len(variance) > _MAX_FEATURES_FOR_A_POOLED_PRIOR:
-            return None
-        rows, units = statistics.divisor.sum(), variance.clamp_min(1e-30).rsqrt()
-        departure = statistics.scatter.sum(0) / rows - variance.diag()
-        noise = len(variance) ** 2 / (rows * (units[:, None] * departure * units).square().sum())
-        return variance.diag() + departure * (1 - noise).clamp_min(0)
+        prior, rows = super().prior(statistics, strength, ridge), statistics.divisor.sum()
+        pooled = statistics.scatter.sum(0) / rows
+        if len(pooled) > _MAX_FEATURES_FOR_A_POOLED_PRIOR:
+            return replace(prior, pooled=pooled)
+        units, departure = prior.variance.clamp_min(1e-30).rsqrt(), pooled - prior.variance.diag()
+        noise = len(pooled) ** 2 / (rows * (units[:, None] * departure * units).square().sum())
+        return replace(prior, blur=rows.new_zeros(()), pooled=pooled - departure * noise.clamp_max(1))
 
     @classmethod
     def estimate(cls, statistics: Statistics, prior: Prior) -> Self:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from streamgmm.errors import InputError
-from streamgmm.mixture.families.base import Gaussians, Prior
+from streamgmm.mixture.families.base import Gaussians, Prior, usual_blur
 from streamgmm.mixture.families.rough import RoughPass, worth_a_rough_pass
 from streamgmm.mixture.linalg import allocate, cholesky, invert_lower, spans, squared_distances, tile_size
 from streamgmm.mixture.maps import AffineMaps
@@ -82,19 +82,21 @@ class LowRank(Gaussians):
         return replace(statistics, basis=directions)
 
     @classmethod
-    def shared_variance(cls, statistics: Statistics, strength: float) -> Tensor:
-        """The variance left outside the bases, shrunk toward all of it, since few rows leave too little."""
+    def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
+        """The variance outside the bases, shrunk toward all of it, since few rows leave too little."""
         _, rank, features = _sketch(statistics)[1].shape
         trace, count = statistics.square.sum(1), statistics.divisor
         outside = (trace - _eigenvalues(statistics).sum(1)).clamp_min(0) / max(features - rank, 1)
         everywhere = trace.sum() / (count.sum() * features)
         noise = (outside + strength * everywhere) / (count + strength)
-        return (noise @ count / count.sum()).expand(features)
+        variance = (noise @ count / count.sum()).expand(features)
+        return Prior(strength, ridge, variance, usual_blur(count, strength), pooled=variance)
 
     @classmethod
     def estimate(cls, statistics: Statistics, prior: Prior) -> Self:
-        noise, evidence = prior.variance[0], statistics.divisor[:, None] + prior.strength
-        variances = ((_eigenvalues(statistics) + prior.strength * noise) / evidence).clamp_min(noise)
+        """A pooled covariance would not be of low rank, so a small cluster's own stands in for it."""
+        noise, own = prior.variance[0], _eigenvalues(statistics) / statistics.divisor[:, None]
+        variances = torch.lerp(own, noise, prior.blur).clamp_min(noise)
         noises = (noise + prior.ridge).repeat(len(statistics))
         return cls(statistics.origin, _sketch(statistics)[1], variances + prior.ridge, noises)
 

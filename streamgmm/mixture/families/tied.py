@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from streamgmm.mixture.families.base import Gaussians, Prior
@@ -35,6 +36,12 @@ class Tied(Gaussians):
     def add_scatter(statistics: Statistics, cluster: Tensor, weighted: Tensor, deviations: Tensor) -> None:
         assert statistics.pooled is not None
         statistics.pooled.addmm_(weighted.flatten(0, 1).T, deviations.flatten(0, 1))
+
+    @classmethod
+    def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
+        """The one covariance rests on all rows, and is shrunk toward the plain variance alone."""
+        prior = super().prior(statistics, strength, ridge)
+        return replace(prior, blur=torch.zeros_like(prior.blur), pooled=prior.variance.diag())
 
     @classmethod
     def estimate(cls, statistics: Statistics, prior: Prior) -> Self:
