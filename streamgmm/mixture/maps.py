@@ -6,10 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import linear, spans, tile_size
+from streamgmm.mixture.grouping import gather_rows, in_groups, in_tiles, padded
+from streamgmm.mixture.linalg import linear, spans, squared_norms, tile_size
 
 _ROWS_IN_A_TILE = 1024  # enough to pay for oneDNN's repacking of a band
 _WIDTH_STEP = 16
+_LARGE_MAP = 1 << 15  # values; from here on, a product for each cluster is worth the cost of its call
 
 
 class AffineMaps:
@@ -32,15 +34,17 @@ class AffineMaps:
 
     def squared_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
         """`squared_norms(x)[row, cluster]`, at a cost that follows the number of pairs."""
-        if not len(row):
-            return x.new_empty(0)
-        order, sizes = cluster.int().argsort(), torch.bincount(cluster).tolist()
-        lengths = [
-            torch.linalg.vector_norm(linear(x.index_select(0, rows), self.maps[k], self.shifts[k]), dim=1)
-            for k, rows in enumerate(torch.split(row[order], sizes))
-            if sizes[k]
-        ]
-        return x.new_empty(len(row)).index_copy_(0, order, torch.cat(lengths)).square_()
+        norms, row, most = x.new_empty(len(row) + 1), padded(row), tile_size(x) // x.shape[1]
+        if self.maps[0].numel() >= _LARGE_MAP:
+            for k, pairs in in_groups(cluster, max(most, _ROWS_IN_A_TILE)):
+                images = linear(x.index_select(0, row.take(pairs)), self.maps[k], self.shifts[k])
+                norms[pairs] = squared_norms(images)
+        else:
+            height = self.maps.shape[1]  # lower tiles would copy more of the maps than of the rows
+            for owners, pairs in in_tiles(cluster, most // 2, height):
+                maps, shifts = self.maps.index_select(0, owners), self.shifts[owners, None]
+                norms[pairs] = squared_norms(shifts.baddbmm(gather_rows(x, row.take(pairs)), maps.mT))
+        return norms[:-1]
 
     def tiles(self, x: Tensor) -> Iterable[slice]:
         """Runs of rows whose images under one band make a tile."""

@@ -1,13 +1,11 @@
 """Sufficient statistics: what a mixture keeps of the rows that it has learned."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.table import Table
 
 
@@ -33,41 +31,6 @@ class Responsibilities(Table):
 
     def totals(self, clusters: int) -> Tensor:
         return self.weight.new_zeros(clusters).index_add_(0, self.cluster, self.weight)
-
-    def by_cluster(self, most_entries: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each cluster that has entries, with their rows and weights. A large one comes in several parts."""
-        ordered, sizes = self._sorted(), torch.bincount(self.cluster).tolist()
-        parts = zip(torch.split(ordered.row, sizes), torch.split(ordered.weight, sizes), strict=True)
-        for k, (rows, weights) in enumerate(parts):
-            for some in spans(len(rows), most_entries):
-                yield k, rows[some], weights[some]
-
-    def tiles(
-        self, clusters: int, most_entries: int, least_height: int = 1
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The entries regrouped for batched products: clusters (B,), rows (B, m) and weights (B, m).
-
-        A tile holds entries of one cluster, padded with weight zero.
-        """
-        if not len(self):
-            return
-        ordered = self._sorted()
-        sizes = torch.bincount(ordered.cluster, minlength=clusters)
-        typical = len(self) // int(sizes.count_nonzero())
-        height = min(1 << max(typical // 4, min(typical, least_height) - 1).bit_length(), 2048)
-        tile_counts = (sizes + height - 1) // height
-        owners = torch.repeat_interleave(tile_counts)
-        padding = tile_counts * height - sizes
-        slots = torch.arange(len(self), device=sizes.device) + (padding.cumsum(0) - padding)[ordered.cluster]
-        rows, weights = (
-            column.new_zeros(len(owners) * height).index_copy_(0, slots, column).view(-1, height)
-            for column in (ordered.row, ordered.weight)
-        )
-        for some in spans(len(owners), most_entries // height):
-            yield owners[some], rows[some], weights[some]
-
-    def _sorted(self) -> Self:
-        return self[self.cluster.int().argsort(stable=True)]
 
 
 @dataclass(frozen=True, eq=False)

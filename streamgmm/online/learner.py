@@ -153,7 +153,7 @@ class Learner:
     def _refresh_prior(self, x: Tensor, unseen: Ints) -> None:
         """Carry the levels over to a new prior, by what it does to the distances of rows not yet learned."""
         if len(unseen) and (before := self.clusters.refresh_prior()):
-            x = x[on_device(unseen[:: len(unseen) // 256 + 1], x)]
+            x = x[on_device(unseen[:: len(unseen) // 64 + 1], x)]
             old, new = (on_host(assign(m, x)[0].distance) + 1e-30 for m in (before, self.clusters.mixture))
             ratio = np.cbrt(np.median(new / old))
             self.clusters.roster["level"] *= ratio

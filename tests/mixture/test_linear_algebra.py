@@ -41,7 +41,7 @@ def test_the_outer_sum_adds_a_product(rows, height, width):
 
 @pytest.mark.parametrize(
     ("clusters", "height", "width"),
-    [(1, 1, 1), (3, 2, 2), (5, 100, 100), (37, 70, 70), (600, 5, 40), (40, 21, 90)],
+    [(1, 1, 1), (3, 2, 2), (5, 100, 100), (37, 70, 70), (600, 5, 40), (40, 21, 90), (3, 190, 190)],
 )
 @pytest.mark.parametrize("rows", [1, 1100])
 def test_affine_maps_give_the_norms_of_the_images(clusters, height, width, rows):

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from streamgmm.mixture.grouping import gather_rows, in_tiles, padded
 from streamgmm.mixture.linalg import tile_size
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import Table
@@ -67,12 +68,11 @@ class Gaussians(Table, ABC):
     @classmethod
     def add_rows(cls, statistics: Statistics, x: Tensor, shares: Responsibilities) -> None:
         """Add rows (n, D) to all sums but the counts, in place."""
-        most_entries = tile_size(x) // (4 * x.shape[1])
+        row, weight = padded(shares.row), padded(shares.weight)
         least_height = x.shape[1] if cls.scatter_is_square else 1  # each tile then writes D x D values
-        for cluster, rows, weights in shares.tiles(len(statistics), most_entries, least_height):
-            deviations = x.index_select(0, rows.flatten()).view(*rows.shape, -1)
-            deviations -= statistics.origin[cluster, None]
-            weighted = deviations * weights[:, :, None]
+        for cluster, pairs in in_tiles(shares.cluster, tile_size(x) // (4 * x.shape[1]), least_height):
+            deviations = gather_rows(x, row.take(pairs)).sub_(statistics.origin[cluster, None])
+            weighted = deviations * weight.take(pairs)[:, :, None]
             cls.add_scatter(statistics, cluster, weighted, deviations)
             statistics.first.index_add_(0, cluster, weighted.sum(1))
             statistics.square.index_add_(0, cluster, weighted.mul_(deviations).sum(1))

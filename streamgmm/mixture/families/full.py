@@ -10,6 +10,7 @@ from torch import Tensor
 from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior
 from streamgmm.mixture.families.screening import Screen, worth_screening
+from streamgmm.mixture.grouping import in_groups
 from streamgmm.mixture.linalg import (
     add_outer_sum,
     allocate,
@@ -82,9 +83,9 @@ class Full(Gaussians):
             super().add_rows(statistics, x, shares)
             return
         assert statistics.scatter is not None
-        roots = replace(shares, weight=shares.weight.sqrt())  # so that one matrix serves as both factors
-        for k, rows, root in roots.by_cluster(max(tile_size(x) // x.shape[1], 1024)):
-            scaled = x.index_select(0, rows).sub_(statistics.origin[k]).mul_(root[:, None])
+        for k, pairs in in_groups(shares.cluster, max(tile_size(x) // x.shape[1], 1024)):
+            root = shares.weight.take(pairs).sqrt_()  # so that one matrix serves as both factors
+            scaled = x.index_select(0, shares.row.take(pairs)).sub_(statistics.origin[k]).mul_(root[:, None])
             add_outer_sum(statistics.scatter[k], scaled, scaled)
             statistics.first[k].addmv_(scaled.T, root)
         statistics.square.copy_(statistics.scatter.diagonal(dim1=1, dim2=2))

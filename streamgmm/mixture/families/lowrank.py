@@ -15,7 +15,15 @@ from torch import Tensor
 from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior, usual_blur
 from streamgmm.mixture.families.rough import RoughPass, worth_a_rough_pass
-from streamgmm.mixture.linalg import allocate, cholesky, invert_lower, spans, squared_distances, tile_size
+from streamgmm.mixture.linalg import (
+    allocate,
+    cholesky,
+    invert_lower,
+    spans,
+    squared_distances,
+    squared_norms,
+    tile_size,
+)
 from streamgmm.mixture.maps import AffineMaps
 from streamgmm.mixture.statistics import Statistics
 
@@ -118,6 +126,10 @@ class LowRank(Gaussians):
         """The maps whose squared images are what the directions take off the spherical distances."""
         gain = (1 / self.noise[:, None] - 1 / self.variances).clamp_min(0).sqrt()
         return AffineMaps(self.directions * gain[:, :, None], self.means)
+
+    @cached_property
+    def reach(self) -> float:
+        return float((squared_norms(self.means) / self.noise - squared_norms(self.discount.shifts)).max())
 
     @cached_property
     def _rough_pass(self) -> RoughPass:
