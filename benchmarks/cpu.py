@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from harness import isolated, machine, median_seconds, product_rate, timed
+from harness import Outcome, isolated, machine, median_seconds, product_rate, timed
 from inputs import generated, labelled
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from sklearn.mixture import GaussianMixture
@@ -36,25 +36,41 @@ def dense_operations(family: str, rows: int, k: int, d: int) -> float:
     return rows * {"full": 2 * k * d * d, "diag": 8 * k * d, "tied": 2 * d * d + 4 * k * d}[family]
 
 
+def race(names: list[str], problem: peers.Problem, options: argparse.Namespace) -> dict[str, list[Outcome]]:
+    """Contenders take turns, so that a slow spell of the machine hits all. Slow peers get only one."""
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+    for _ in range(options.rounds):
+        for name in names:
+            outcomes[name].append(isolated(getattr(peers, name), problem, limit=options.limit))
+        times = {name: iteration_seconds(outcomes[name]) for name in names[1:]}
+        names = [names[0], *(name for name in times if times[name] < 1.3 * min(times.values()))]
+    return outcomes
+
+
+def iteration_seconds(outcomes: list[Outcome]) -> float:
+    times = [np.diff(outcome.value[0]) for outcome in outcomes if not outcome.failure]
+    return float(np.median(times)) if times else np.inf
+
+
 def compare_iterations(title: str, x: np.ndarray, family: str, k: int, options: argparse.Namespace) -> None:
     kmeans = KMeans(k, n_init=1, max_iter=10, random_state=0).fit(x)
     problem = peers.Problem(x, family, kmeans.cluster_centers_, kmeans.inertia_ / x.size, iterations=5)
     names = [name for name in options.peers if name != "broadcast" or family == "full"]
     print(f"\n{title}, {family}, N={len(x):,}, D={x.shape[1]}, K={k}")
-    for contender in [peers.streamgmm, *(getattr(peers, name) for name in names)]:
-        outcome = isolated(contender, problem, limit=options.limit)
-        if outcome.failure:
-            print(f"  {contender.__name__:14}{outcome.failure}", flush=True)
+    outcomes = race(["streamgmm", *names], problem, options)
+    ours, our_means = iteration_seconds(outcomes["streamgmm"]), outcomes["streamgmm"][0].value[1]
+    for name, (first, *_) in outcomes.items():
+        if first.failure:
+            print(f"  {name:14}{first.failure}", flush=True)
             continue
-        seconds, means = float(np.median(np.diff(outcome.value[0]))), outcome.value[1]
-        if contender is peers.streamgmm:
-            ours, our_means = seconds, means
+        seconds = iteration_seconds(outcomes[name])
+        if name == "streamgmm":
             share = dense_operations(family, len(x), k, x.shape[1]) / seconds / product_rate()
             remark = f"{share:.0%} of the product rate"
         else:
-            gap = np.median(np.abs(means - our_means).max(1)) / x.std()
+            gap = np.median(np.abs(first.value[1] - our_means).max(1)) / x.std()
             remark = f"{seconds / ours:.1f}x ours; means {'agree' if gap < 0.01 else 'DIFFER'} ({gap:.0e})"
-        print(f"  {contender.__name__:14}{seconds:8.3f} s {outcome.megabytes:7.0f} MB   {remark}", flush=True)
+        print(f"  {name:14}{seconds:8.3f} s {first.megabytes:7.0f} MB   {remark}", flush=True)
 
 
 def iteration(options: argparse.Namespace) -> None:
@@ -161,6 +177,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--limit", type=float, default=120, help="seconds for each contender's iterations")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that the fastest contenders take")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")

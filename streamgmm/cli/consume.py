@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamgmm.cli.destinations import Destinations, LocalPath, destination_options
+from streamgmm.cli.destinations import Destinations, destination_options
 from streamgmm.cli.inputs import field_options
 from streamgmm.cli.kafka_options import Cluster, Reading, cluster_options, reading_options
-from streamgmm.cli.shared import bundle, hardware_options, learning_options, model_options
+from streamgmm.cli.shared import LocalPath, bundle, hardware_options, learning_options, model_options
 from streamgmm.cli.signals import stop_on_signal
 from streamgmm.connectors.codecs.fields import Fields
 from streamgmm.pipeline.job import CHECKPOINT_SECONDS, Job

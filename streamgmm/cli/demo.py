@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamgmm.cli.report import refuse_other_content, write_page
+from streamgmm.cli.shared import LocalPath
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False),
     metavar="FILE.html",
     show_default="streamgmm-demo.html, or the next free name",
     help="The report to write.",

@@ -1,33 +1,22 @@
 """The options that say where `consume` sends records, alerts and dead letters."""
 
-import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from streamgmm.cli.kafka_options import Cluster
-from streamgmm.cli.shared import bundle
+from streamgmm.cli.shared import URL, LocalPath, bundle
 
 if TYPE_CHECKING:
     from streamgmm.pipeline.committer import Outputs
     from streamgmm.pipeline.protocols import Sink
 
-_URL = re.compile(r"\s*\w+://")
 _URL_WITHOUT_SCHEME = re.compile(r"([\w-]+(?:[.:][\w-]+)+)/")
-
-
-class LocalPath(click.Path):
-    """Somewhere to write. As a path, s3://bucket/x would silently be a folder named "s3:"."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        if _URL.match(str(value)):
-            self.fail("must be a local path, not a URL", param, ctx)
-        return Path(os.fsdecode(super().convert(value, param, ctx)))
 
 
 @dataclass(frozen=True)
@@ -67,7 +56,7 @@ class Destinations:
 
     @property
     def _alerts_file(self) -> Path | None:
-        return Path(self.alerts) if self.alerts and not _URL.match(self.alerts) else None
+        return Path(self.alerts) if self.alerts and not URL.match(self.alerts) else None
 
     def outputs(self, cluster: Cluster, stop: Event, protected: Collection[Path]) -> "Outputs":
         """Sinks that are not open yet. None may write to a `protected` file."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamgmm.cli.inputs import field_options, input_arguments, skip_bad_rows_option
-from streamgmm.cli.shared import hardware_options, model_options, scoring_options
+from streamgmm.cli.shared import LocalPath, hardware_options, model_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
 from streamgmm.errors import InputError, ModelFileError
 from streamgmm.options import FitOptions, StreamOptions
@@ -28,7 +28,7 @@ log = logging.getLogger("streamgmm")
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False),
     required=True,
     metavar="MODEL",
     help="The model file to write.",

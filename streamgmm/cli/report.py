@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from streamgmm.cli.inputs import field_options
-from streamgmm.cli.shared import hardware_options, scoring_options
+from streamgmm.cli.shared import LocalPath, hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
 
 log = logging.getLogger("streamgmm")
@@ -23,7 +23,7 @@ _SIGNATURE = b'<meta name="generator" content="streamgmm report">'
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False),
     required=True,
     metavar="FILE.html",
     help="The page to write. It may replace an earlier report.",

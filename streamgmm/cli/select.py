@@ -11,7 +11,7 @@ import click
 
 from streamgmm.cli.fit import check_output, progress_bar
 from streamgmm.cli.inputs import field_options, input_arguments, skip_bad_rows_option
-from streamgmm.cli.shared import fitting_options, hardware_options
+from streamgmm.cli.shared import LocalPath, fitting_options, hardware_options
 from streamgmm.connectors.codecs.fields import Fields
 from streamgmm.options import COVARIANCE_TYPES, CRITERIA, MAX_CANDIDATES, FitOptions
 
@@ -66,7 +66,7 @@ def _parse_families(value: str) -> list[str]:
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False),
     metavar="MODEL",
     help="Save the winner to this model file.",
 )

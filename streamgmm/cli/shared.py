@@ -1,7 +1,10 @@
 """Options that several commands take. Each decorator hands its command one argument."""
 
 import functools
+import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,8 +14,19 @@ from streamgmm.options import COVARIANCE_TYPES, INIT_METHODS, FitOptions, Stream
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
+URL = re.compile(r"\s*\w+://")
+
 _FIT = FitOptions()
 _STREAM = StreamOptions()
+
+
+class LocalPath(click.Path):
+    """Somewhere to write. As a path, s3://bucket/x would silently be a folder named "s3:"."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        if URL.match(str(value)):
+            self.fail("must be a local path, not a URL", param, ctx)
+        return Path(os.fsdecode(super().convert(value, param, ctx)))
 
 
 def bundle(argument: str, build: Callable[..., Any], *options: Decorator) -> Decorator:

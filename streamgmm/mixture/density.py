@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.estep import Mixture, assign
+from streamgmm.mixture.estep import Mixture, assign, most_probable
 from streamgmm.mixture.linalg import exact_arithmetic, spans, tile_size
 from streamgmm.mixture.rows import Array, Frame, require_finite, to_tensor
 
@@ -21,7 +21,7 @@ class Density:
 
     def clusters(self, x: Array) -> Tensor:
         """The position (N,) of each row's most probable cluster."""
-        return self._gather(x, lambda rows: assign(self.mixture, rows)[0].cluster, torch.int64)
+        return self._gather(x, lambda rows: most_probable(self.mixture, rows), torch.int64)
 
     def log_densities(self, x: Array) -> Tensor:
         """(N,), as float64."""

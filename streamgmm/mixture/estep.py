@@ -1,6 +1,7 @@
 """The E-step: from rows to densities and responsibilities, and from those to statistics."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from streamgmm.mixture import kernels
 from streamgmm.mixture.families import Gaussians
-from streamgmm.mixture.linalg import LOG2_E, even_spans, row_argmax, tile_size, true_positions
+from streamgmm.mixture.linalg import LOG2_E, even_spans, tile_size
 from streamgmm.mixture.moments import expect_densely
+from streamgmm.mixture.searching import positions_at_most, row_argmin
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import Table
 
@@ -19,6 +21,11 @@ _MAX_DENSE_REACH = 1e11  # past this, raw moments lose the variance even in floa
 
 NEGLIGIBLE = {torch.float32: 1e-6, torch.float64: 1e-14}
 """A responsibility below this share of the row's largest is dropped."""
+
+
+def _margin(dtype: torch.dtype) -> float:
+    """How far a cluster's `distance + handicap` may be above the row's least, and still matter."""
+    return -2 * math.log(NEGLIGIBLE[dtype])
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +66,7 @@ class Mixture:
     @cached_property
     def fused(self) -> "kernels.Fused | None":
         """The E-step on the GPU's kernels, if they are accurate for this mixture."""
-        margin = -2 * math.log(NEGLIGIBLE[torch.float32])
+        margin = _margin(torch.float32)
         return kernels.fuse(self.gaussians, self.handicap, margin) if self.precise is self else None
 
     def __getstate__(self) -> dict[str, object]:
@@ -79,26 +86,43 @@ def assign(mixture: Mixture, x: Tensor) -> tuple[Scores, Responsibilities]:
         columns, shares = mixture.fused.assign(x)
         return Scores(*columns), shares
     scores, responsibilities = [], []
-    for rows in even_spans(len(x), max(2 * tile_size(x) // max(len(mixture), x.shape[1] // 2), 1024)):
+    for rows in _chunks(mixture, x):
         chunk_scores, shares = _assign_chunk(mixture.precise, x[rows])
         scores.append(chunk_scores)
         responsibilities.append(replace(shares, row=shares.row + rows.start))
     return Scores.join(scores), Responsibilities.join(responsibilities)
 
 
+def most_probable(mixture: Mixture, x: Tensor) -> Tensor:
+    """Only the `cluster` of `assign`, at less cost."""
+    if kernels.usable(x) and mixture.fused:
+        return assign(mixture, x)[0].cluster
+    return torch.cat([row_argmin(_costs(mixture.precise, x[rows], 0)) for rows in _chunks(mixture, x)])
+
+
+def _chunks(mixture: Mixture, x: Tensor) -> Iterator[slice]:
+    return even_spans(len(x), max(2 * tile_size(x) // max(len(mixture), x.shape[1] // 2), 1024))
+
+
+def _costs(mixture: Mixture, x: Tensor, margin: float) -> Tensor:
+    """`distance + handicap` (n, K), exact within the margin of each row's least."""
+    handicap = mixture.handicap
+    return mixture.gaussians.relevant_distances(x.to(handicap.dtype), handicap, margin).add_(handicap)
+
+
 def _assign_chunk(mixture: Mixture, x: Tensor) -> tuple[Scores, Responsibilities]:
-    handicap, cutoff = mixture.handicap, math.log(NEGLIGIBLE[x.dtype])
-    distances = mixture.gaussians.relevant_distances(x.to(handicap.dtype), handicap, -2 * cutoff)
-    log_joint = torch.add(-0.5 * handicap, distances, alpha=-0.5, out=distances)
-    best = row_argmax(log_joint)
-    peak = log_joint.gather(1, best[:, None])
-    row, cluster = true_positions(log_joint >= peak + cutoff)
-    peak = peak[:, 0]
-    odds = (log_joint[row, cluster] - peak[row]).mul_(LOG2_E).exp2_().to(x.dtype)
+    margin = _margin(x.dtype)
+    costs = _costs(mixture, x, margin)
+    least = costs.amin(1)
+    row, cluster = positions_at_most(costs, least[:, None] + margin)
+    excess = costs[row, cluster].sub_(least.take(row))
+    best = row.new_full((len(x),), len(mixture) - 1)
+    best.scatter_reduce_(0, row, cluster.masked_fill(excess > 0, len(mixture)), "amin")
+    odds = excess.mul_(-0.5 * LOG2_E).exp2_().to(x.dtype)
     total = odds.new_zeros(len(x)).index_add_(0, row, odds)
-    distance = (-2 * peak - handicap[best]).clamp_min_(0).to(x.dtype)
-    scores = Scores(best, 1 / total, distance, peak.to(x.dtype) + total.log())
-    return scores, Responsibilities(row, cluster, odds.div_(total[row]))
+    distance = (least - mixture.handicap.take(best)).clamp_min_(0).to(x.dtype)
+    scores = Scores(best, 1 / total, distance, total.log().sub_(least.to(x.dtype), alpha=0.5))
+    return scores, Responsibilities(row, cluster, odds.div_(total.take(row)))
 
 
 def accumulate(family: type[Gaussians], statistics: Statistics, x: Tensor, shares: Responsibilities) -> None:

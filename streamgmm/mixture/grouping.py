@@ -5,6 +5,7 @@ Both functions take each pair's cluster, and give the positions of pairs, at mos
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,19 @@ from streamgmm.mixture.linalg import spans
 _MAX_TILE_HEIGHT = 2048
 
 
+def _sorted(cluster: Tensor) -> tuple[Tensor, Tensor]:
+    """The stable order of the pairs by cluster, and how many each cluster has."""
+    sizes = torch.bincount(cluster)
+    if not cluster.is_cpu:
+        return cluster.int().argsort(stable=True), sizes
+    keys = cluster.numpy().astype(np.min_scalar_type(len(sizes)))  # NumPy sorts up to 16 bits by radix
+    return torch.from_numpy(keys.argsort(kind="stable")), sizes
+
+
 def in_groups(cluster: Tensor, most: int) -> Iterator[tuple[int, Tensor]]:
     """For a loop of large products: a cluster and the positions (m,) of its pairs."""
-    order, sizes = cluster.int().argsort(stable=True), torch.bincount(cluster).tolist()
-    for k, positions in enumerate(torch.split(order, sizes)):
+    order, sizes = _sorted(cluster)
+    for k, positions in enumerate(torch.split(order, sizes.tolist())):
         for some in spans(len(positions), most):
             yield k, positions[some]
 
@@ -25,16 +35,17 @@ def in_tiles(cluster: Tensor, most: int, least_height: int = 1) -> Iterator[tupl
     """For batches of small products: clusters (B,) and positions (B, m), padded with one past the last."""
     if not len(cluster):
         return
-    order, sizes = cluster.int().argsort(stable=True), torch.bincount(cluster)
+    order, sizes = _sorted(cluster)
     typical = len(cluster) // int(sizes.count_nonzero())
     height = min(1 << max(typical // 4, min(typical, least_height) - 1).bit_length(), _MAX_TILE_HEIGHT)
     tile_counts = (sizes + height - 1) // height
     owners, padding = torch.repeat_interleave(tile_counts), tile_counts * height - sizes
-    slots = torch.arange(len(order), device=order.device)
-    slots += (padding.cumsum(0) - padding).repeat_interleave(sizes, output_size=len(order))
-    positions = order.new_full((len(owners) * height,), len(order)).index_copy_(0, slots, order)
+    starts = torch.arange(len(owners), device=owners.device) * height - (padding.cumsum(0) - padding)[owners]
+    ends, steps = sizes.cumsum(0)[owners], torch.arange(height, device=owners.device)
     for some in spans(len(owners), most // height):
-        yield owners[some], positions.view(-1, height)[some]
+        places = starts[some, None] + steps
+        positions = order.take(places.clamp_max(len(order) - 1))
+        yield owners[some], positions.masked_fill_(places >= ends[some, None], len(order))
 
 
 def padded(values: Tensor) -> Tensor:

@@ -7,16 +7,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from streamgmm.mixture.linalg import linear, row_argmax, spans, squared_distances, squared_norms, tile_size
+from streamgmm.mixture.linalg import linear, spans, squared_distances, squared_norms, tile_size
+from streamgmm.mixture.searching import row_argmin
 
 _SETTLED_SHARE = 0.002
 
 
 def nearest(x: Tensor, centres: Tensor) -> Tensor:
     """The index (n,) of each row's nearest centre."""
-    bias = -0.5 * squared_norms(centres)
+    weight, bias = -2 * centres, squared_norms(centres)
     chunks = spans(len(x), max(tile_size(x) // len(centres), 1024))
-    return torch.cat([row_argmax(linear(x[rows], centres, bias)) for rows in chunks])
+    return torch.cat([row_argmin(linear(x[rows], weight, bias)) for rows in chunks])
 
 
 def centroids(x: Tensor, weight: Tensor, labels: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,8 +54,9 @@ def spans(total: int, step: int) -> Iterator[slice]:
 
 
 def even_spans(total: int, step: int) -> Iterator[slice]:
-    """As many slices as `spans` gives, but with no short one at the end."""
-    return spans(total, math.ceil(total / max(math.ceil(total / step), 1)))
+    """As `spans` of about `step` rows, but with no short one at the end."""
+    even = math.ceil(total / max(math.ceil(total / step), 1))
+    return spans(total, even + -even % _ONEDNN_ROW_STEP)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -144,25 +145,3 @@ def invert_lower(factors: Tensor, out: Tensor | None = None) -> Tensor:
     out[:, a, b] = 0
     torch.neg(bottom @ (factors[:, b, a] @ top), out=out[:, b, a])
     return out
-
-
-def true_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows and columns at which a matrix is true, in row order."""
-    flat = mask.reshape(-1)
-    # NumPy's search is six times as fast as torch's on a CPU.
-    positions = torch.from_numpy(flat.numpy().nonzero()[0]) if mask.is_cpu else flat.nonzero()[:, 0]
-    rows = positions // mask.shape[1]
-    return rows, positions - rows * mask.shape[1]
-
-
-def smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` smallest values of each row and their columns, in no order."""
-    if not values.is_cpu:
-        return values.topk(count, largest=False, sorted=False)
-    columns = torch.from_numpy(values.numpy().argpartition(count - 1, axis=1)[:, :count])
-    return values.gather(1, columns), columns
-
-
-def row_argmax(values: Tensor) -> Tensor:
-    """The column of each row's largest value. NumPy's is ten times as fast as torch's on a CPU."""
-    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)

@@ -31,9 +31,11 @@ class _Delicate:
         self.index = (reach > DELICATE_REACH * gaussians.means.shape[1]).nonzero()[:, 0]
         self._near, self._exact = reach[self.index] / 8, gaussians[self.index].map(Tensor.double)
 
-    def correct(self, distances: Tensor, x: Tensor) -> Tensor:
-        """Redo the distances of the rows that are near, in place. Returns those rows, as a column."""
-        near = (distances[:, self.index] < self._near).any(1).nonzero()
+    def correct(self, distances: Tensor, x: Tensor) -> Tensor | None:
+        """Redo the distances of the rows that are near, in place. Returns those rows as a column, if any."""
+        near = (distances.index_select(1, self.index) < self._near).any(1).nonzero()
+        if not len(near):
+            return None
         exact = self._exact.distances(x[near[:, 0]].double())
         distances[near, self.index] = exact.clamp_min_(0).to(distances.dtype)
         return near

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.estep import assign
+from streamgmm.mixture.estep import most_probable
 from streamgmm.mixture.families import Gaussians
 from streamgmm.mixture.statistics import Statistics
 from streamgmm.online.block import Floats, Ints, Records, on_device, on_host
@@ -104,7 +104,7 @@ class Nursery:
         near = recent[np.cbrt(_distances(clusters.gaussians[-1:], memory.rows(recent))[:, 0]) < limit]
         if not len(near):
             return recent[:0]
-        won: Ints = near[on_host(assign(clusters.mixture, memory.rows(near))[0].cluster) == len(clusters) - 1]
+        won: Ints = near[on_host(most_probable(clusters.mixture, memory.rows(near))) == len(clusters) - 1]
         return won
 
     def _claim(self, slots: Ints) -> None:

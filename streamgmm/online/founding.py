@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.mixture.crossfit import out_of_fold_scores
-from streamgmm.mixture.estep import assign
+from streamgmm.mixture.estep import most_probable
 from streamgmm.mixture.fit import Fit
 from streamgmm.mixture.rows import Sample
 from streamgmm.online.block import Floats, Indexed, Ints, objects, on_device, on_host
@@ -52,7 +52,7 @@ def found(
     unseen = out_of_fold_scores(fit.recipe, fit.rows, sample, run)
     strangeness, usual = _calibrate(clusters, on_host(unseen.cluster), on_host(unseen.distance))
     baseline = Baseline(strangeness[usual][:WINDOW])
-    scores, cluster = baseline.score(strangeness), assign(run.mixture, sample.x)[0].cluster
+    scores, cluster = baseline.score(strangeness), most_probable(run.mixture, sample.x)
     geometry = Geometry.of(sample.x, cluster, means, clusters.prior.variance)
     norms = NormRange.of(on_host(frame.log_norms(sample.x[:_ROWS_FOR_NORMS])), sample.x.shape[1])
     memory = _remember(fit, on_host(cluster), scores, ids, texts, np.random.default_rng(options.seed))

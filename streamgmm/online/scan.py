@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from streamgmm.mixture.kmeans import centroids
-from streamgmm.mixture.linalg import linear, smallest, squared_distances, squared_norms
+from streamgmm.mixture.linalg import linear, squared_distances, squared_norms
+from streamgmm.mixture.searching import smallest
 from streamgmm.online.block import Floats, Ints, Records, on_device, on_host
 from streamgmm.online.memory import FAR, FREE, PAST, RECENT, Memory
 from streamgmm.online.roster import positions_of

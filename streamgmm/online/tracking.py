@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.estep import Mixture, Scores, accumulate, assign
+from streamgmm.mixture.estep import Mixture, Scores, accumulate, assign, most_probable
 from streamgmm.mixture.kmeans import nearest
 from streamgmm.mixture.mstep import Recipe
 from streamgmm.mixture.rows import Frame
@@ -95,7 +95,7 @@ class Tracker:
         if self.updates < _EARLY_UPDATES or self.updates % _RESEED_EVERY == 0:
             statistics = self._challenged(statistics, x, before.cluster)
         mixture = self.recipe.maximise(statistics)
-        cluster, weights = assign(mixture, x)[0].cluster, mixture.log_weights.exp()
+        cluster, weights = most_probable(mixture, x), mixture.log_weights.exp()
         metrics = {
             "clusters_in_use": float((weights >= _IN_USE / len(weights)).sum()),
             "largest_share": float(weights.max()),

@@ -66,7 +66,7 @@ def test_gradients_pass_through_the_bands():
 
 
 @pytest.mark.parametrize(
-    ("total", "step", "lengths"), [(0, 4, []), (3, 4, [3]), (8, 4, [4, 4]), (9, 8, [5, 4])]
+    ("total", "step", "lengths"), [(0, 64, []), (3, 64, [3]), (128, 64, [64, 64]), (1030, 1024, [544, 486])]
 )
 def test_even_spans_leave_no_short_end(total, step, lengths):
     assert [span.stop - span.start for span in even_spans(total, step)] == lengths

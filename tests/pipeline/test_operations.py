@@ -63,6 +63,7 @@ def test_options_come_from_the_environment(cli, tmp_path, known_model):
         ("consume x.npy --no-learn --snapshots s --alerts a", 2, "the learner raises the alerts"),
         ("consume --topic ../t", 2, "no topic's name"),
         ("consume x.npy --state s3://bucket/state", 2, "not a URL"),
+        ("fit x.npy -o s3://bucket/model", 2, "not a URL"),
         ("score x.npy -m m -o s3://bucket/out.jsonl", 2, "not a URL"),
         ("consume x.npy --alerts hooks.example.com/token", 2, "https:// for a webhook"),
         ("consume s3://bucket/x.npy", 1, "cannot be a URL"),

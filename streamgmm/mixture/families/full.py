@@ -43,11 +43,13 @@ def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tens
 
 def whiteners_from_precisions(precisions: Tensor) -> Tensor:
     """Lower-triangular W with `W.T @ W = precision`: a Cholesky factorisation in reverse order."""
-    factors: Tensor
-    factors, failures = torch.linalg.cholesky_ex(precisions.flip(1, 2))
-    if failures.any():
-        raise InputError("precisions_init must be symmetric and positive definite")
-    return factors.flip(1, 2).mT.contiguous()
+    whiteners = allocate(precisions)
+    for some in spans(len(precisions), tile_size(precisions) // precisions[0].numel()):
+        factors, failures = torch.linalg.cholesky_ex(precisions[some].flip(1, 2))
+        if failures.any():
+            raise InputError("precisions_init must be symmetric and positive definite")
+        whiteners[some] = factors.flip(1, 2).mT
+    return whiteners
 
 
 def covariances_of(whiteners: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import row_argmax, true_positions
 from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.searching import positions_at_most, row_argmin
 
 _HAS_BYTE_PRODUCTS = torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 _MOST_SURVIVORS = 0.08
@@ -53,9 +53,9 @@ class RoughPass:
         norms, errors = self._rough_norms(x)
         norms += errors
         lowest = torch.addcmul(spherical, norms, norms, value=-1).add_(handicap)
-        best = row_argmax(-lowest)[:, None]
+        best = row_argmin(lowest)[:, None]
         cutoff = lowest.gather(1, best) + 4 * norms.gather(1, best) * errors.gather(1, best) + margin
-        row, cluster = true_positions(lowest <= cutoff)
+        row, cluster = positions_at_most(lowest, cutoff)
         if len(row) > _MOST_SURVIVORS * lowest.numel():
             return None
         distances = lowest.fill_(torch.inf)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture import kmeans
-from streamgmm.mixture.linalg import cholesky, invert_lower, linear, spans, tile_size, true_positions
+from streamgmm.mixture.linalg import cholesky, invert_lower, linear, spans, tile_size
 from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.searching import positions_at_most
 
 _STAGES = ((1 / 6, 0.05), (1 / 4, 0.15), (1 / 2, 0.35))
 """The share of the dimensions to bound with, and the most that may survive for that to be the last stage."""
@@ -32,17 +33,18 @@ class Screen:
         """As `Gaussians.relevant_distances`, or `None` if a few of the rows show that too much survives."""
         everyone, nearest = torch.arange(len(x), device=x.device), kmeans.nearest(x, self._means)
         to_nearest = self._whitening.squared_norms_at(x, everyone, nearest)
-        room = (to_nearest + handicap[nearest] + margin)[:, None] - handicap  # the most that can matter
+        cutoff = (to_nearest + handicap[nearest] + margin)[:, None]
         probe = slice(None, None, len(x) // _PROBED_ROWS)
         for share, most_survivors in _STAGES:
             count = int(share * x.shape[1]) // 16 * 16
-            if (self._bounds(x[probe], count) <= room[probe]).float().mean() <= most_survivors:
+            if (self._bounds(x[probe], count) + handicap <= cutoff[probe]).float().mean() <= most_survivors:
                 break
         else:
             return None
-        room[everyone, nearest] = -1
-        row, cluster = true_positions(self._bounds(x, count) <= room)
-        distances = room.fill_(torch.inf)
+        bounds = self._bounds(x, count).add_(handicap)
+        bounds[everyone, nearest] = torch.inf
+        row, cluster = positions_at_most(bounds, cutoff)
+        distances = bounds.fill_(torch.inf)
         distances[everyone, nearest] = to_nearest
         distances[row, cluster] = self._whitening.squared_norms_at(x, row, cluster)
         return distances
