@@ -97,7 +97,7 @@ def _attempt(
     progress: Progress,
 ) -> Standing:
     """Take the run to its end, and keep it if it is the best so far."""
-    tol = _default_tol(recipe, rows.x.shape[1]) if options.tol is None else options.tol
+    tol = _default_tol(recipe, rows, standing.count) if options.tol is None else options.tol
     while len(run.lower_bounds) < options.max_iter and not run.converged:
         progress("EM", len(run.lower_bounds), options.max_iter)
         run = iterate(rows, recipe, run, tol)
@@ -123,9 +123,11 @@ def _require_rows(rows: int, clusters: int, weight: Tensor | None) -> None:
         raise InputError("every sample_weight is zero; at least one must be a non-zero number")
 
 
-def _default_tol(recipe: Recipe, features: int) -> float:
-    """A log-density is a sum over dimensions, so its tolerance grows with them, except in textbook EM."""
-    return max(1e-3, 1e-4 * features) if recipe.prior_strength else 1e-3
+def _default_tol(recipe: Recipe, rows: Rows, clusters: int) -> float:
+    """Except in textbook EM, it grows with the dimensions, and with what fitting mere noise would gain."""
+    features = rows.x.shape[1]
+    from_noise = recipe.n_parameters(clusters, features) / (2 * len(rows))
+    return max(1e-3, 1e-4 * features, 0.01 * from_noise) if recipe.prior_strength else 1e-3
 
 
 def _sample_size(clusters: int, features: int) -> int:

@@ -17,6 +17,7 @@ _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and hasattr(
 )
 _ONEDNN_MIN_PRODUCTS = 1 << 21  # below this, its cost for each call outweighs the gain
 _ONEDNN_ROW_STEP = 32
+_MAX_PADDED_ROWS = 8192  # from here on, a copy costs more than a new kernel
 _ROWS_IN_AN_IMAGE = 512
 _CPU_TILE = 1 << 20
 _GPU_TILE = 1 << 26
@@ -65,8 +66,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not fast or len(x) < _ONEDNN_ROW_STEP or len(x) * weight.numel() < _ONEDNN_MIN_PRODUCTS:
         return torch.nn.functional.linear(x, weight, bias)
     rows = len(x)
-    if spare := -rows % _ONEDNN_ROW_STEP:  # oneDNN compiles and keeps a kernel for each shape
+    spare = -rows % _ONEDNN_ROW_STEP
+    if spare and rows < _MAX_PADDED_ROWS:  # oneDNN compiles and keeps a kernel for each shape
         x = torch.nn.functional.pad(x, (0, 0, 0, spare))
+    # The operator misreads a strided bias, and is a thousand times slower on a strided weight.
+    weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product[:rows]
 

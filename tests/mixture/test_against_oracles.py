@@ -1,5 +1,7 @@
 """Every family and every fast path, against scikit-learn or a naive float64 formula."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -158,12 +160,13 @@ def test_coloured_noise_has_the_covariance(family):
     np.testing.assert_allclose(factor.T @ factor, dense(covariances(model), family, 2, 5)[1], atol=1e-9)
 
 
-@pytest.mark.parametrize("family", ["full", "lowrank"])
-@pytest.mark.parametrize("seed", range(4))
-def test_pruning_drops_only_clusters_that_cannot_matter(family, seed):
-    topics = Topics(48, 192, [1.2, 1.5, 2, 4][seed], seed)
+@pytest.mark.parametrize(
+    ("family", "clusters", "seed"), [*product(["full", "lowrank"], [48], range(4)), ("lowrank", 520, 2)]
+)
+def test_pruning_drops_only_clusters_that_cannot_matter(family, clusters, seed):
+    topics = Topics(clusters, 192, [1.2, 1.5, 2, 4][seed], seed)
     units = np.geomspace(1, 3**seed, 192, dtype=np.float32)
-    model = fit(topics.rows(2500) * units, 48, family, max_iter=1, init="random", prior_strength=30)
+    model = fit(topics.rows(2500) * units, clusters, family, max_iter=1, init="random", prior_strength=30)
     between = (topics.rows(100) + topics.rows(100)) / 2
     x = model.frame.enter(
         torch.tensor(np.concatenate([topics.rows(500), between]) * units).to(model.frame.centre.device)
@@ -176,5 +179,5 @@ def test_pruning_drops_only_clusters_that_cannot_matter(family, seed):
     matters = exact + handicap <= (exact + handicap).amin(1, keepdim=True) + 28
     assert got[matters].isfinite().all()
     torch.testing.assert_close(got[got.isfinite()].double(), exact[got.isfinite()], rtol=1e-3, atol=0.01)
-    if family == "full" or worth_a_rough_pass(x, 48):
+    if family == "full" or worth_a_rough_pass(x, clusters):
         assert got.isinf().float().mean() > 0.5

@@ -13,8 +13,9 @@ def seeded():
 
 
 @pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 3, 2), (333, 129, 257), (4096, 1, 700)])
-def test_the_fast_product_is_a_product(rows, width, outputs):
-    x, weight, bias = torch.randn(width, rows).T, torch.randn(outputs, width), torch.randn(outputs)
+def test_the_fast_product_is_a_product_whatever_the_strides(rows, width, outputs):
+    x = torch.randn(width, rows).T
+    weight, bias = torch.randn(outputs, 3, width)[:, 1], torch.randn(outputs, 3)[:, 1]
     wanted = x.double() @ weight.double().T + bias
     torch.testing.assert_close(linear(x, weight, bias).double(), wanted, rtol=0, atol=1e-4)
 
