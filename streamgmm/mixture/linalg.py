@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 # On x86, torch sends float32 products to MKL, which is up to three times slower than the bundled oneDNN
-# on AMD processors. The operator used here is the one that torch.compile emits for a linear layer.
+# on AMD processors. The operators used here are those that torch.compile emits for a linear layer.
 _HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
@@ -60,24 +60,36 @@ def even_spans(total: int, step: int) -> Iterator[slice]:
     return spans(total, even + -even % _ONEDNN_ROW_STEP)
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for x (n, D) and weight (m, D), by the fastest exact route."""
-    fast = _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
-    if not fast or len(x) < _ONEDNN_ROW_STEP or len(x) * weight.numel() < _ONEDNN_MIN_PRODUCTS:
-        return torch.nn.functional.linear(x, weight, bias)
     rows = len(x)
+    if not weight.is_mkldnn:
+        if rows < _ONEDNN_ROW_STEP or rows * weight.numel() < _ONEDNN_MIN_PRODUCTS or not _suits_onednn(x):
+            return torch.nn.functional.linear(x, weight, bias)
+        weight = weight.contiguous()  # oneDNN is a thousand times slower on a strided one
     spare = -rows % _ONEDNN_ROW_STEP
-    if spare and rows < _MAX_PADDED_ROWS:  # oneDNN compiles and keeps a kernel for each shape
+    if spare and rows < _MAX_PADDED_ROWS:  # it compiles and keeps a kernel for each shape
         x = torch.nn.functional.pad(x, (0, 0, 0, spare))
-    # The operator misreads a strided bias, and is a thousand times slower on a strided weight.
-    weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
+    bias = None if bias is None else bias.contiguous()  # it misreads a strided one
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product[:rows]
 
 
+def packed(weight: Tensor, x: Tensor) -> Tensor:
+    """The weight, for `linear` alone, laid out once for many products with rows like these."""
+    if not _suits_onednn(x) or len(x) * weight.numel() < _ONEDNN_MIN_PRODUCTS:
+        return weight
+    reordered: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), len(x))
+    return reordered
+
+
 def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Add `left.T @ right` to `total`, in place, for left (n, a) and right (n, b), and return it."""
-    fast = _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and min(total.shape) >= 32
+    fast = _suits_onednn(left) and min(total.shape) >= 32
     whole = len(left) // _ROWS_IN_AN_IMAGE * _ROWS_IN_AN_IMAGE if fast else 0
     if whole:
         # The weight gradient of a 1 x 1 convolution is this very product, and needs no transposed copy.

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture.grouping import gather_rows, in_groups, in_tiles, padded
-from streamgmm.mixture.linalg import linear, spans, squared_norms, tile_size
+from streamgmm.mixture.linalg import linear, packed, spans, squared_norms, tile_size
 
 _ROWS_IN_A_TILE = 1024  # enough to pay for oneDNN's repacking of a band
 _WIDTH_STEP = 16
+_TILES_TO_PACK_FOR = 3
+_MAX_PACKED_VALUES = 1 << 23  # as packing makes a copy
 _LARGE_MAP = 1 << 15  # values; from here on, a product for each cluster is worth the cost of its call
 
 
@@ -27,9 +29,11 @@ class AffineMaps:
 
     def squared_norms(self, x: Tensor) -> Tensor:
         """(n, K), for rows (n, D). Differentiable in `x`."""
-        norms = x.new_empty(len(x), len(self.maps))
-        for rows in self.tiles(x):
-            norms[rows] = self.sum_of_squares(self._images(x[rows]))
+        norms, tiles, bands = x.new_empty(len(x), len(self.maps)), list(self.tiles(x)), self._bands
+        if len(tiles) >= _TILES_TO_PACK_FOR and self.maps.numel() <= _MAX_PACKED_VALUES:
+            bands = [(packed(weight, x[tiles[0]]), bias) for weight, bias in bands]
+        for rows in tiles:
+            norms[rows] = self.sum_of_squares(_images(x[rows], bands))
         return norms
 
     def squared_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
@@ -78,9 +82,10 @@ class AffineMaps:
             weights += self.banded(self.maps[:, band, :width])
         return list(zip(weights, self.banded(self.shifts), strict=True))
 
-    def _images(self, x: Tensor) -> Iterable[Tensor]:
-        prefix = x[:, :0]
-        for weight, bias in self._bands:
-            if prefix.shape[1] != weight.shape[1]:
-                prefix = x[:, : weight.shape[1]].contiguous()
-            yield linear(prefix, weight, bias)
+
+def _images(x: Tensor, bands: list[tuple[Tensor, Tensor]]) -> Iterable[Tensor]:
+    prefix = x[:, :0]
+    for weight, bias in bands:
+        if prefix.shape[1] != weight.shape[1]:
+            prefix = x[:, : weight.shape[1]].contiguous()
+        yield linear(prefix, weight, bias)
