@@ -126,7 +126,7 @@ def _require_rows(rows: int, clusters: int, weight: Tensor | None) -> None:
 def _default_tol(recipe: Recipe, rows: Rows, clusters: int) -> float:
     """Except in textbook EM, it grows with the dimensions, and with what fitting mere noise would gain."""
     features = rows.x.shape[1]
-    from_noise = recipe.n_parameters(clusters, features) / (2 * len(rows))
+    from_noise = recipe.n_parameters(clusters, features) / (2 * max(rows.total_weight, len(rows)))
     return max(1e-3, 1e-4 * features, 0.01 * from_noise) if recipe.prior_strength else 1e-3
 
 
