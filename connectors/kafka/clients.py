@@ -52,6 +52,7 @@ _CAUSES = (
     ("IllegalSaslState", "it does not use SASL on this port; check security.protocol"),
     ("Handshake failed", "the TLS handshake failed; check security.protocol and the port"),
     ("DNS", "its name cannot be resolved; check --bootstrap-servers"),
+    ("Invalid frame length", "its answer is not plain Kafka; if it needs TLS, set security.protocol"),
 )
 
 

@@ -1,6 +1,8 @@
 """TLS and SASL, and a message of its own for each way of failing to connect."""
 
 import socket
+import socketserver
+import threading
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,23 @@ def test_an_unreachable_broker_is_named(cli):
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         run = cli("consume", "--topic", "any", "--bootstrap-servers", address, code=1)
     assert f"Kafka at {address}: it is unreachable" in run.stderr
+
+
+def test_a_tls_alert_in_place_of_an_answer_is_named(cli):
+    class Alerting(socketserver.BaseRequestHandler):
+        def handle(self):
+            while self.request.recv(4096):
+                self.request.sendall(bytes.fromhex("15030300020250"))
+
+    Path("client.properties").write_text("bootstrap.timeout.ms=1000\n")
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Alerting) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        servers = f"127.0.0.1:{server.server_address[1]}"
+        options = ("--bootstrap-servers", servers, "--kafka-config", "client.properties")
+        run = cli("consume", "--topic", "any", *options, code=1)
+        server.shutdown()
+    assert "if it needs TLS, set security.protocol" in run.stderr
 
 
 def test_a_missing_topic_is_named_and_not_created(cli, own_kafka):
