@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from streamgmm.mixture.linalg import allocate
 from streamgmm.online.block import Block, Records, on_device
 
 RECENT_ROWS = 4096
@@ -75,9 +74,7 @@ class Memory:
         """Put rows in free slots, with their entries."""
         if (missing := len(rows) - len(self.where(FREE))) > 0:
             missing += -(len(self.slots) + missing) % _GROWTH
-            spare = self.x.new_zeros(1, 1).expand(missing, self.x.shape[1])
-            room = allocate(spare[:1].expand(len(self.x) + missing, -1))
-            self.x = torch.cat([self.x, spare], out=room)
+            self.x = torch.cat([self.x, self.x.new_zeros(missing, self.x.shape[1])])
             self.slots = np.concatenate([self.slots, np.zeros(missing, SLOT)])
             self.ids, self.texts = (np.append(old, np.full(missing, None)) for old in (self.ids, self.texts))
         slots = self.where(FREE)[: len(rows)]
