@@ -11,37 +11,40 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture.em import Run, full_pass
-from streamgmm.mixture.estep import Scores, assign
+from streamgmm.mixture.estep import Mixture, Scores, assign, most_probable
 from streamgmm.mixture.mstep import Recipe
 from streamgmm.mixture.rows import Rows, Sample
 from streamgmm.mixture.statistics import Responsibilities
 
 _FOLDS = 5
+_PASSES_FOR_LABELS = 2  # a third sharpens low-rank densities, but gives no better labels
 _SETTLED_SHARE = 0.005
 _MAX_HELD_OUT = 32_768
 
 
-def _score_folds(
-    recipe: Recipe, sample: Sample, shares: Responsibilities, means: Tensor, fold: Tensor
-) -> Scores:
-    """Each row's scores under the mixture of the rows in all other folds."""
-    parts, places = [], []
+def _held_out(
+    recipe: Recipe, x: Tensor, shares: Responsibilities, means: Tensor, fold: Tensor, passes: int
+) -> Iterator[tuple[Mixture, Tensor]]:
+    """For each fold in turn, the mixture of the rows in all others, and its own rows."""
     for held in range(min(_FOLDS, len(fold))):
-        mixture = recipe.maximise(recipe.summarise(sample.x, shares.weighted(fold != held), means))
-        places.append((fold == held).nonzero()[:, 0])
-        parts.append(assign(mixture, sample.x[places[-1]])[0])
-    return Scores.join(parts)[torch.cat(places).argsort()]
+        statistics = recipe.summarise(x, shares.weighted(fold != held), means, passes)
+        yield recipe.maximise(statistics), x.index_select(0, (fold == held).nonzero()[:, 0])
+
+
+def _places(fold: Tensor) -> Tensor:
+    """Where each row is among those of all folds, joined."""
+    return fold.argsort(stable=True).argsort()
 
 
 def reassignments(
     recipe: Recipe, sample: Sample, labels: Tensor, means: Tensor, rng: np.random.Generator
 ) -> Iterator[Tensor]:
     """Ever better labels, each round moving every row to the cluster that fits it best without it."""
+    passes = min(recipe.family.passes, _PASSES_FOR_LABELS)
     while True:
         fold = torch.from_numpy(rng.permutation(len(labels)) % _FOLDS).to(labels.device)
-        moved = _score_folds(
-            recipe, sample, Responsibilities.hard(labels, sample.weight), means, fold
-        ).cluster
+        folds = _held_out(recipe, sample.x, Responsibilities.hard(labels, sample.weight), means, fold, passes)
+        moved = torch.cat([most_probable(mixture, x) for mixture, x in folds])[_places(fold)]
         deserted = torch.bincount(moved, minlength=len(means)) == 0
         previous, labels = labels, torch.where(deserted[labels], labels, moved)
         yield labels
@@ -54,7 +57,8 @@ def out_of_fold_scores(recipe: Recipe, rows: Rows, sample: Sample, run: Run) -> 
     if sample.complete:
         shares = assign(run.mixture, sample.x)[1].weighted(sample.weight)
         fold = torch.arange(len(sample.x), device=rows.device) % _FOLDS
-        return _score_folds(recipe, sample, shares, run.statistics.origin, fold)
+        folds = _held_out(recipe, sample.x, shares, run.statistics.origin, fold, recipe.family.passes)
+        return Scores.join([assign(mixture, x)[0] for mixture, x in folds])[_places(fold)]
     held = slice(max(min(len(rows) // _FOLDS, _MAX_HELD_OUT), 1))
     weight = sample.weight.new_ones(len(rows.x)) if rows.weight is None else rows.weight.clone()
     weight[rows.share.own(rows.share.ranks.agree(sample.position[held]).to(rows.device))] = 0

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.estep import Mixture, assign, most_probable
-from streamgmm.mixture.linalg import exact_arithmetic, spans, tile_size
+from streamgmm.mixture.estep import Mixture, log_densities, most_probable
+from streamgmm.mixture.linalg import exact_arithmetic, spans
 from streamgmm.mixture.rows import Array, Frame, require_finite, to_tensor
 
 
@@ -25,7 +25,7 @@ class Density:
 
     def log_densities(self, x: Array) -> Tensor:
         """(N,), as float64."""
-        in_frame = self._gather(x, lambda rows: assign(self.mixture, rows)[0].log_density, torch.float64)
+        in_frame = self._gather(x, lambda rows: log_densities(self.mixture, rows), torch.float64)
         return in_frame - self.frame.log_volume
 
     def posteriors(self, x: Array) -> Tensor:
@@ -60,7 +60,7 @@ class Density:
         centre = self.frame.centre
         device = x.device if isinstance(x, Tensor) else "cpu"
         answers = torch.empty(len(x), *width, dtype=dtype, device=device)
-        for place in spans(len(x), max(4 * tile_size(centre) // max((len(centre), *width)), 1024)):
+        for place in spans(len(x), self.mixture.gaussians.chunk_rows):
             raw = to_tensor(x[place], centre.device)
             require_finite(raw, range(place.start, place.stop))
             answers[place] = answer(self.frame.enter(raw))

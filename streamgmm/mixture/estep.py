@@ -10,13 +10,14 @@ from torch import Tensor
 
 from streamgmm.mixture import kernels
 from streamgmm.mixture.families import Gaussians
-from streamgmm.mixture.linalg import LOG2_E, even_spans, tile_size
-from streamgmm.mixture.moments import expect_densely
+from streamgmm.mixture.linalg import even_spans
+from streamgmm.mixture.moments import BITS_FOR_A_COST, LOWEST_LOG_ODDS, expect_densely
 from streamgmm.mixture.searching import positions_at_most, row_argmin
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import Table
 
 _DENSE_ENTRIES_FOR_A_SPARSE_ONE = 100  # at equal cost
+_SHORT_ROW = 32  # torch reduces shorter ones without vector instructions
 _MAX_DENSE_REACH = 1e11  # past this, raw moments lose the variance even in float64
 
 NEGLIGIBLE = {torch.float32: 1e-6, torch.float64: 1e-14}
@@ -100,8 +101,26 @@ def most_probable(mixture: Mixture, x: Tensor) -> Tensor:
     return torch.cat([row_argmin(_costs(mixture.precise, x[rows], 0)) for rows in _chunks(mixture, x)])
 
 
+def log_densities(mixture: Mixture, x: Tensor) -> Tensor:
+    """Only the `log_density` of `assign`, at less cost."""
+    if kernels.usable(x) and mixture.fused:
+        return assign(mixture, x)[0].log_density
+    parts = []
+    for rows in _chunks(mixture, x):
+        costs = _by_cluster(_costs(mixture.precise, x[rows], _margin(x.dtype)))
+        least = costs.amin(0)
+        odds = costs.sub_(least).mul_(BITS_FOR_A_COST).clamp_min_(LOWEST_LOG_ODDS).exp2_()
+        parts.append(odds.sum(0).log_().sub_(least, alpha=0.5).to(x.dtype))
+    return torch.cat(parts)
+
+
+def _by_cluster(costs: Tensor) -> Tensor:
+    """Transposed, in the layout that is fastest to reduce over the clusters."""
+    return costs.T.contiguous() if costs.shape[1] < _SHORT_ROW else costs.T
+
+
 def _chunks(mixture: Mixture, x: Tensor) -> Iterator[slice]:
-    return even_spans(len(x), max(2 * tile_size(x) // max(len(mixture), x.shape[1] // 2), 1024))
+    return even_spans(len(x), mixture.gaussians.chunk_rows)
 
 
 def _costs(mixture: Mixture, x: Tensor, margin: float) -> Tensor:
@@ -118,7 +137,7 @@ def _assign_chunk(mixture: Mixture, x: Tensor) -> tuple[Scores, Responsibilities
     excess = costs[row, cluster].sub_(least.take(row))
     best = row.new_full((len(x),), len(mixture) - 1)
     best.scatter_reduce_(0, row, cluster.masked_fill(excess > 0, len(mixture)), "amin")
-    odds = excess.mul_(-0.5 * LOG2_E).exp2_().to(x.dtype)
+    odds = excess.mul_(BITS_FOR_A_COST).exp2_().to(x.dtype)
     total = odds.new_zeros(len(x)).index_add_(0, row, odds)
     distance = (least - mixture.handicap.take(best)).clamp_min_(0).to(x.dtype)
     scores = Scores(best, 1 / total, distance, total.log().sub_(least.to(x.dtype), alpha=0.5))
@@ -140,8 +159,10 @@ def _better_dense(mixture: Mixture, statistics: Statistics, x: Tensor) -> bool:
     """Whether one product over all clusters beats gathering each cluster's rows, judging by a few."""
     if statistics.scatter is not None or mixture.gaussians.reach > _MAX_DENSE_REACH:
         return False
-    probe = x[:: len(x) // 64 + 1]
-    return len(assign(mixture, probe)[1]) * _DENSE_ENTRIES_FOR_A_SPARSE_ONE > len(probe) * len(mixture)
+    margin = _margin(x.dtype)
+    costs = _costs(mixture.precise, x[:: len(x) // 64 + 1], margin)
+    entries = int((costs <= costs.amin(1, keepdim=True) + margin).sum())
+    return entries * _DENSE_ENTRIES_FOR_A_SPARSE_ONE > costs.numel()
 
 
 def expect(mixture: Mixture, statistics: Statistics, x: Tensor, weight: Tensor | None) -> Tensor:

@@ -120,9 +120,12 @@ def squared_norms(x: Tensor) -> Tensor:
 
 def powers_of(x: Tensor) -> Tensor:
     """`[x * x, x]`, (n, 2D), in which a diagonal Gaussian's log-density and statistics are linear."""
-    powers = x.repeat(1, 2)
-    powers[:, : x.shape[1]] *= x
-    return powers
+    if x.requires_grad:
+        return torch.cat([x * x, x], 1)
+    powers = x.new_empty(len(x), 2, x.shape[1])
+    torch.mul(x, x, out=powers[:, 0])
+    powers[:, 1] = x
+    return powers.flatten(1)
 
 
 def squared_distances(x: Tensor, centres: Tensor) -> Tensor:

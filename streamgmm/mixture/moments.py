@@ -11,7 +11,8 @@ from streamgmm.mixture.linalg import LOG2_E, add_outer_sum, powers_of, spans, ti
 from streamgmm.mixture.statistics import Statistics
 
 DELICATE_REACH = 30  # for each dimension: raw moments of clusters further from zero need float64
-_LOWEST_LOG_ODDS = -72.0  # in bits; smaller odds would become denormal numbers, which are very slow
+BITS_FOR_A_COST = -0.5 * LOG2_E  # from `distance + handicap` to the log-odds
+LOWEST_LOG_ODDS = -72.0  # in bits; smaller odds would become denormal numbers, which are very slow
 
 
 def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
@@ -26,18 +27,19 @@ def _raw_moments(shares: Tensor, powers: Tensor) -> Tensor:
 class _Delicate:
     """The clusters that float32 cannot serve. Only the rows near them need float64."""
 
-    def __init__(self, gaussians: Gaussians) -> None:
+    def __init__(self, gaussians: Gaussians, handicap: Tensor) -> None:
         reach = gaussians.distances(torch.zeros_like(gaussians.means[:1]))[0]
         self.index = (reach > DELICATE_REACH * gaussians.means.shape[1]).nonzero()[:, 0]
-        self._near, self._exact = reach[self.index] / 8, gaussians[self.index].map(Tensor.double)
+        self._exact, self._handicap = gaussians[self.index].map(Tensor.double), handicap[self.index]
+        self._near = BITS_FOR_A_COST * (reach[self.index] / 8 + self._handicap)
 
-    def correct(self, distances: Tensor, x: Tensor) -> Tensor | None:
-        """Redo the distances of the rows that are near, in place. Returns those rows as a column, if any."""
-        near = (distances.index_select(1, self.index) < self._near).any(1).nonzero()
+    def correct(self, log_odds: Tensor, x: Tensor) -> Tensor | None:
+        """Redo the log-odds of the rows that are near, in place. Returns those rows as a column, if any."""
+        near = (log_odds.index_select(1, self.index) > self._near).any(1).nonzero()
         if not len(near):
             return None
-        exact = self._exact.distances(x[near[:, 0]].double())
-        distances[near, self.index] = exact.clamp_min_(0).to(distances.dtype)
+        costs = self._exact.distances(x[near[:, 0]].double()).clamp_min_(0) + self._handicap
+        log_odds[near, self.index] = (BITS_FOR_A_COST * costs).to(log_odds.dtype)
         return near
 
     def take_moments(self, moments: Tensor, shares: Tensor, x: Tensor, near: Tensor) -> None:
@@ -52,20 +54,20 @@ def expect_densely(
     gaussians: Gaussians, handicap: Tensor, statistics: Statistics, x: Tensor, weight: Tensor | None
 ) -> Tensor:
     """Add rows (n, D) to the statistics, in place. Returns their log-densities (n,)."""
-    (clusters, features), delicate = statistics.origin.shape, _Delicate(gaussians)
+    (clusters, features), delicate = statistics.origin.shape, _Delicate(gaussians, handicap)
     if len(delicate.index) and statistics.pooled is not None:  # their rows are in the pooled sums too
         x, gaussians = x.double(), gaussians.map(Tensor.double)
     mixed = len(delicate.index) > 0 and x.dtype != torch.float64
     moments = x.new_zeros(clusters, 2 * features + 1, dtype=torch.float64)
     pooled = None if statistics.pooled is None else moments.new_zeros(features, features)
-    log_density, offset = x.new_empty(len(x)), -0.5 * LOG2_E * handicap.to(x.dtype)
+    log_density, offset = x.new_empty(len(x)), BITS_FOR_A_COST * handicap.to(x.dtype)
     for rows in spans(len(x), max(tile_size(x) // (1024 * max(clusters, 2 * features)), 1) * 1024):
         chunk = x[rows]
         powers = powers_of(chunk)
-        odds = gaussians.distances_from_powers(powers)
+        odds = gaussians.scaled_distances(powers, BITS_FOR_A_COST, offset)
         near = delicate.correct(odds, chunk) if mixed else None
-        peak = torch.add(offset, odds, alpha=-0.5 * LOG2_E, out=odds).amax(1, keepdim=True)
-        total = odds.sub_(peak).clamp_min_(_LOWEST_LOG_ODDS).exp2_().sum(1, keepdim=True)
+        peak = odds.amax(1, keepdim=True)
+        total = odds.sub_(peak).clamp_min_(LOWEST_LOG_ODDS).exp2_().sum(1, keepdim=True)
         log_density[rows] = (peak + total.log2())[:, 0] / LOG2_E
         shares = odds.mul_(1 / total if weight is None else weight[rows, None] / total)
         if near is not None:

@@ -72,14 +72,16 @@ class Recipe:
             doubted(mixture, rows, evidence, self.prior_strength, self.rank) if self.variational else mixture
         )
 
-    def summarise(self, x: Tensor, shares: Responsibilities, fallback_means: Tensor) -> Statistics:
+    def summarise(
+        self, x: Tensor, shares: Responsibilities, fallback_means: Tensor, passes: int | None = None
+    ) -> Statistics:
         """Settled statistics of these rows alone. A cluster with no rows stays at its fallback mean."""
         count = shares.totals(len(fallback_means))[:, None]
         sums = torch.zeros_like(fallback_means).index_add_(
             0, shares.cluster, x.index_select(0, shares.row).mul_(shares.weight[:, None])
         )
         statistics = self.family.blank(torch.where(count > 0, sums / count, fallback_means), self.rank)
-        for _ in range(self.family.passes):
+        for _ in range(passes or self.family.passes):
             statistics.clear()
             accumulate(self.family, statistics, x, shares)
             statistics = self.family.settle(statistics)

@@ -120,7 +120,7 @@ class Learner:
         aged = weight * 0.5 ** ((moment.clock - notes["clock"]) / half_life)
         shares = rows.shares.weighted(on_device(aged, rows.x))
         clusters.learn(rows.x, shares, moment.clock, moment.clock - self.updated_at, half_life)
-        self.memory.admit(rows[candidates], weight[candidates] > 0, clusters.roster, half_life, moment.rng)
+        self.memory.admit(rows, candidates, weight > 0, clusters.roster, half_life, moment.rng)
 
     def _in_newborn(self, rows: Block, moment: Moment) -> NDArray[np.bool_]:
         """A newborn goes on learning during an incident, which may end only once it has found its shape."""

@@ -84,20 +84,22 @@ class Memory:
     def admit(
         self,
         rows: Block,
+        wanted: NDArray[np.bool_],
         learned: NDArray[np.bool_],
         roster: Records,
         half_life: float,
         rng: np.random.Generator,
     ) -> None:
-        """Take in distinct rows. Those that they push out join their cluster's past, with some luck."""
+        """Take in the wanted rows. Those that they push out join their cluster's past, with some luck."""
         notes = rows.notes
         kind = np.where((notes["p_value"] < FAR_P_VALUE) & ~learned, FAR, RECENT)
+        kind[~wanted] = FREE
         latest = np.r_[np.flatnonzero(kind == RECENT)[-RECENT_ROWS:], np.flatnonzero(kind == FAR)[-FAR_ROWS:]]
         entries = np.zeros(len(latest), SLOT)
         entries["kind"], entries["learned"] = kind[latest], learned[latest]
         entries["clock"], entries["p_value"] = notes["clock"][latest], notes["p_value"][latest]
         entries["cluster_id"] = roster["id"][notes["cluster"][latest]]
-        entries["luck"] = rng.gumbel(size=len(latest)) + math.log(max(len(rows), 1) / max(len(latest), 1))
+        entries["luck"] = rng.gumbel(size=len(latest)) + math.log(max(wanted.sum(), 1) / max(len(latest), 1))
         self.forget(self._oldest(FAR, FAR_ROWS - int((entries["kind"] == FAR).sum())))
         aged = self._oldest(RECENT, RECENT_ROWS - int((entries["kind"] == RECENT).sum()))
         if len(aged):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from streamgmm.errors import InputError
+from streamgmm.errors import InputError, wrong_width
 from streamgmm.mixture.estep import assign
 from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.rows import Array, Frame, finite_rows, require_matrix, to_tensor
@@ -18,14 +18,12 @@ from streamgmm.online.state import State
 from streamgmm.results import Alert, Result
 
 _ODD_NORM_SCORE = 12.0
-_SCORED_TOGETHER = 1 << 22  # values
-_MIN_ROWS_SCORED_TOGETHER = 16_384
 
 
 def require_width(x: Array, features: int) -> None:
     require_matrix(x)
     if x.shape[1] != features:
-        raise InputError(f"rows have {x.shape[1]} values, but the model has {features} dimensions")
+        raise InputError(f"rows have {wrong_width(x.shape[1], features)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +123,7 @@ class Incoming:
 
 def score(model: State, x: Array, errors: Mapping[int, str] | None = None) -> Result:
     batch = Incoming.of(x, model, errors)
-    for part in spans(len(batch), max(_SCORED_TOGETHER // model.n_features, _MIN_ROWS_SCORED_TOGETHER)):
+    for part in spans(len(batch), model.mixture.gaussians.chunk_rows):
         batch.score(part, model)
     if model.watch.change.open:
         batch.result.is_anomaly[:] = True

@@ -60,7 +60,7 @@ def naive_distances(mixture, x):
     """Squared Mahalanobis distances (n, K) and log-determinants (K,), from dense covariances."""
     gaussians = mixture.gaussians.map(torch.Tensor.double)
     (clusters, features), covariances = gaussians.means.shape, gaussians.covariances()
-    if isinstance(gaussians, Diagonal):
+    if isinstance(gaussians, Diagonal | Spherical):
         covariances = covariances.reshape(clusters, -1).expand(clusters, features).diag_embed()
     factors = torch.linalg.cholesky(covariances).expand(clusters, features, features)
     deviations = x.double() - gaussians.means[:, None]

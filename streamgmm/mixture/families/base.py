@@ -16,6 +16,7 @@ from streamgmm.mixture.table import Table
 # Narrow rows are often measurements, each in its own unit. Wider ones are embeddings, whose dead and
 # nearly dead dimensions must not be magnified.
 _MAX_FEATURES_WITH_UNITS = 32
+_ROWS_FOR_A_VECTOR = 8  # of the parameters, to pay for reading it
 
 
 @dataclass(frozen=True)
@@ -128,13 +129,24 @@ class Gaussians(Table, ABC):
     def distances(self, x: Tensor) -> Tensor:
         """Squared Mahalanobis distances (n, K) of rows (n, D), as a new tensor, differentiable in `x`."""
 
-    def distances_from_powers(self, powers: Tensor) -> Tensor:
-        """As `distances`, for a caller that has `powers_of(x)` at hand."""
-        return self.distances(powers[:, self.means.shape[1] :])
+    def scaled_distances(self, powers: Tensor, scale: float, offset: Tensor) -> Tensor:
+        """`scale * distances(x) + offset`, for a caller that has `powers_of(x)` at hand."""
+        distances = self.distances(powers[:, self.means.shape[1] :])
+        return torch.add(offset, distances, alpha=scale, out=distances)
 
     def relevant_distances(self, x: Tensor, handicap: Tensor, margin: float) -> Tensor:
         """As `distances`, but may overstate where `distance + handicap` is `margin` above the row's least."""
         return self.distances(x)
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        """How many rows to score at a time: few, to stay in the cache, unless the parameters would not."""
+        tile, width = tile_size(self.means), max(self.means.shape)
+        if not self.means.is_cpu:
+            return 2 * tile // width
+        vectors = sum(map(torch.numel, self.columns().values())) // self.means.shape[1]
+        wanted = max(tile // (2 * width), _ROWS_FOR_A_VECTOR * vectors)
+        return max(min(wanted, max(6 * tile // width, 1024)) // 64, 1) * 64
 
     @abstractmethod
     def covariances(self) -> Tensor:

@@ -21,21 +21,33 @@ def shrunk_variances(statistics: Statistics, prior: Prior) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Diagonal(Gaussians):
-    variances: Tensor  # (K, D)
+class Uncorrelated(Gaussians):
+    variances: Tensor
 
-    name: ClassVar = "diag"
     prior_rows_per_feature: ClassVar = 0.25
-
-    @classmethod
-    def estimate(cls, statistics: Statistics, prior: Prior) -> Self:
-        return cls(statistics.origin, shrunk_variances(statistics, prior))
 
     @classmethod
     def from_precisions(cls, means: Tensor, precisions: Tensor) -> Self:
         if not (precisions > 0).all():
             raise InputError("precisions_init must be positive")
         return cls(means, 1 / precisions)
+
+    def covariances(self) -> Tensor:
+        return self.variances
+
+    def colour(self, cluster: int, white: Tensor) -> Tensor:
+        return white * self.variances[cluster].sqrt()
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Uncorrelated):
+    variances: Tensor  # (K, D)
+
+    name: ClassVar = "diag"
+
+    @classmethod
+    def estimate(cls, statistics: Statistics, prior: Prior) -> Self:
+        return cls(statistics.origin, shrunk_variances(statistics, prior))
 
     @classmethod
     def covariance_shape(cls, clusters: int, features: int) -> tuple[int, ...]:
@@ -55,25 +67,16 @@ class Diagonal(Gaussians):
         pull = self.means / self.variances
         return torch.cat([1 / self.variances, -2 * pull], 1), (pull * self.means).sum(1)
 
-    @cached_property
-    def reach(self) -> float:
-        return float(self.polynomial[1].max())
-
     def distances(self, x: Tensor) -> Tensor:
-        return self.distances_from_powers(powers_of(x))
+        return linear(powers_of(x), *self.polynomial)
 
-    def distances_from_powers(self, powers: Tensor) -> Tensor:
-        return linear(powers, *self.polynomial)
-
-    def covariances(self) -> Tensor:
-        return self.variances
-
-    def colour(self, cluster: int, white: Tensor) -> Tensor:
-        return white * self.variances[cluster].sqrt()
+    def scaled_distances(self, powers: Tensor, scale: float, offset: Tensor) -> Tensor:
+        coefficients, constant = self.polynomial
+        return linear(powers, scale * coefficients, offset.add(constant, alpha=scale))
 
 
 @dataclass(frozen=True, eq=False)
-class Spherical(Diagonal):
+class Spherical(Uncorrelated):
     variances: Tensor  # (K,)
 
     name: ClassVar = "spherical"
@@ -96,12 +99,8 @@ class Spherical(Diagonal):
 
     @cached_property
     def polynomial(self) -> tuple[Tensor, Tensor]:
-        """The distance's coefficients of [|x|^2, x], and its constant."""
-        precision = 1 / self.variances[:, None]
-        coefficients = torch.cat([precision, -2 * precision * self.means], 1)
-        return coefficients, squared_norms(self.means) / self.variances
+        """The distance's coefficients of x, and its constant."""
+        return -2 * self.means / self.variances[:, None], squared_norms(self.means) / self.variances
 
     def distances(self, x: Tensor) -> Tensor:
-        return linear(torch.cat([squared_norms(x)[:, None], x], 1), *self.polynomial)
-
-    distances_from_powers = Gaussians.distances_from_powers
+        return linear(x, *self.polynomial).addcmul_(squared_norms(x)[:, None], 1 / self.variances)

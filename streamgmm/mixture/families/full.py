@@ -104,6 +104,8 @@ class Full(Gaussians):
         """Narrow rows need no blur. Their pooled covariance loses only what is sampling noise."""
         assert statistics.scatter is not None
         prior, rows = super().prior(statistics, strength, ridge), statistics.divisor.sum()
+        if not strength:
+            return prior
         pooled = statistics.scatter.sum(0) / rows
         if len(pooled) > _MAX_FEATURES_FOR_A_POOLED_PRIOR:
             return replace(prior, pooled=pooled)

@@ -67,7 +67,7 @@ def _diagonal(gaussians: Diagonal, handicap: Tensor) -> CostWriter:
 
 def _spherical(gaussians: Spherical, handicap: Tensor) -> CostWriter:
     coefficients, constant = gaussians.polynomial
-    w, bias, slope = split(coefficients[:, 1:]), constant + handicap, 1 / gaussians.variances
+    w, bias, slope = split(coefficients), constant + handicap, 1 / gaussians.variances
     return lambda costs, x: write_affine(costs, split(x), w, bias, slope)
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.families import Diagonal, Gaussians, Tied
+from streamgmm.mixture.families import Gaussians, Tied, Uncorrelated
 from streamgmm.mixture.kernels.costs import CostWriter, cost_writer
 from streamgmm.mixture.kernels.dense import add_dense
 from streamgmm.mixture.kernels.shares import Verdict
@@ -37,7 +37,7 @@ class Fused:
         with torch.cuda.device_of(handicap):
             write_costs = cost_writer(gaussians, handicap)
         near_zero = gaussians.reach <= DELICATE_REACH * gaussians.means.shape[1]
-        allows_dense = near_zero and isinstance(gaussians, Diagonal | Tied)
+        allows_dense = near_zero and isinstance(gaussians, Uncorrelated | Tied)
         return None if write_costs is None else cls(write_costs, handicap, margin, allows_dense)
 
     def assign(self, x: Tensor) -> tuple[list[Tensor], Responsibilities]:
