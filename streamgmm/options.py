@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
-from streamgmm.errors import InputError
+from streamgmm.errors import OptionError
 
 COVARIANCE_TYPES = ("auto", "full", "tied", "diag", "diagonal", "spherical", "lowrank")
 INIT_METHODS = ("k-means++", "faiss", "random", "kmeans", "random_from_data")
@@ -67,7 +67,7 @@ class StreamOptions:
 
 def _require(name: str, value: object, holds: bool, wanted: str) -> None:
     if not holds:
-        raise InputError(f"{name} must be {wanted}, but is {value!r}")
+        raise OptionError(name, f"must be {wanted}, but is {value!r}")
 
 
 def _require_integer(name: str, value: object, least: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.connectors.codecs.vectors import Vector
-from streamgmm.errors import InputError
+from streamgmm.errors import InputError, wrong_width
 from streamgmm.options import MAX_FEATURES
 from streamgmm.pipeline.batch import Batch
 from streamgmm.results import RowId
@@ -163,4 +163,4 @@ def _misfit(n_values: int, width: int | None, owner: str) -> str:
         return "the vector is empty"
     if n_values > MAX_FEATURES:
         return f"{n_values:,} values, but the limit is {MAX_FEATURES:,}"
-    return f"{n_values} values, but {owner} has {width} dimensions"
+    return wrong_width(n_values, width, owner)

@@ -4,13 +4,11 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from streamgmm.connectors.files.formats import SUFFIXES, format_suffix
 from streamgmm.errors import InputError
+from streamgmm.online.storage import is_model
 
 STDIN = Path("-")
 
@@ -36,7 +34,8 @@ def list_files(
             files.append(path)
             continue
         matches = [path] if path.is_dir() else map(Path, glob.glob(name, recursive=True))  # noqa: PTH207
-        found = {file for match in matches for file in _files_under(match, excluded) if not _is_model(file)}
+        found = {file for match in matches for file in _files_under(match, excluded)}
+        found -= {file for file in found if file.suffix == ".safetensors" and is_model(file)}
         if not found and not missing_ok:
             raise InputError(_nothing_at(name))
         files += sorted(found, key=_natural_order)
@@ -62,13 +61,6 @@ def _files_under(path: Path, excluded: set[Path]) -> Iterator[Path]:
     for folder, folders, names in os.walk(path, onerror=_raise_unless_gone, followlinks=False):
         folders[:] = [name for name in folders if is_data(Path(folder, name))]
         yield from filter(is_data, (Path(folder, name) for name in names if format_suffix(name) in SUFFIXES))
-
-
-def _is_model(path: Path) -> bool:
-    if path.suffix == ".safetensors":
-        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
-            return bool((file.metadata() or {}).get("format") == "streamgmm")
-    return False
 
 
 def _raise_unless_gone(error: OSError) -> None:

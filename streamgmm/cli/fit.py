@@ -14,7 +14,7 @@ import click
 from streamgmm.cli.inputs import field_options, input_arguments, skip_bad_rows_option
 from streamgmm.cli.shared import LocalPath, hardware_options, model_options, scoring_options
 from streamgmm.connectors.codecs.fields import Fields
-from streamgmm.errors import InputError, ModelFileError
+from streamgmm.errors import InputError
 from streamgmm.options import FitOptions, StreamOptions
 
 if TYPE_CHECKING:
@@ -129,6 +129,7 @@ def progress_bar(hidden: bool = False) -> Iterator[Callable[[str, int, int], Non
 def check_output(output: Path, inputs: list[Path]) -> None:
     """A model may replace a model, but nothing else. Find out now, and not after the fit."""
     from streamgmm.connectors.files.output import refuse_protected
+    from streamgmm.online.storage import is_model
     from streamgmm.pipeline.state import CHECKPOINT
 
     refuse_protected(output, inputs)
@@ -136,26 +137,14 @@ def check_output(output: Path, inputs: list[Path]) -> None:
         raise InputError("a model cannot go to standard output; name a file, such as model.safetensors")
     if output.exists() and output.name == CHECKPOINT:
         raise InputError(f"{output} is a state's checkpoint; use consume --replace-model to change its model")
-    if output.exists() and not _is_empty_or_a_model(output):
-        raise InputError(f"{output} exists and is not a model that can be read; choose another name")
+    is_empty = output.is_file() and not output.stat().st_size
+    if output.exists() and not is_empty and not is_model(output):
+        raise InputError(f"{output} exists and is not a model; choose another name")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from None
-
-
-def _is_empty_or_a_model(path: Path) -> bool:
-    """By its content: embeddings come as safetensors too, and a model may have any name."""
-    from streamgmm.online import storage
-
-    if path.is_file() and not path.stat().st_size:
-        return True
-    try:
-        storage.describe(path)
-    except ModelFileError:
-        return False
-    return True
 
 
 def _summarize(model: "Model", asked: FitOptions) -> None:

@@ -13,7 +13,7 @@ from sklearn.utils import check_array
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from streamgmm.errors import InputError
+from streamgmm.errors import InputError, wrong_width
 from streamgmm.mixture.rows import Array, require_matrix, to_tensor
 from streamgmm.results import Result
 
@@ -53,7 +53,7 @@ def fill_gaps(given: Any, width: int | None) -> tuple[Any, dict[int, str]]:
         return given, {}
     width = width or mode([size for size in sizes if size] or [1])
     causes = {
-        at: f"{size} values, but the model has {width} dimensions" if size else "no vector"
+        at: wrong_width(size, width) if size else "no vector"
         for at, size in enumerate(sizes)
         if size != width
     }

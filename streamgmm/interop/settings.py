@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 import torch
 
-from streamgmm.errors import InputError
+from streamgmm.errors import InputError, OptionError
 from streamgmm.interop.arrays import as_array, precision_of
 from streamgmm.mixture.ranks import Ranks, ranks_of
 from streamgmm.mixture.rows import Array, resolve_device
@@ -105,9 +105,9 @@ class Settings:
         given.update(normalize=bool(self.normalize), variational=bool(self.variational))
         try:
             return FitOptions(**given)
-        except InputError as error:
-            name, _, complaint = str(error).partition(" ")
-            raise InputError(f"{_RENAMED.get(name, name)} {complaint}") from None
+        except OptionError as error:
+            name, complaint = error.args
+            raise OptionError(_RENAMED.get(name, name), complaint) from None
 
     def _stream_options(self) -> StreamOptions:
         return StreamOptions(**{field.name: getattr(self, field.name) for field in fields(StreamOptions)})

@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from safetensors.numpy import save_file
 from streamgmm.errors import ModelFileError
 
 FORMAT_VERSION = 1
+_FORMAT = "streamgmm"
 _DOCUMENT = "document"
 
 
@@ -51,7 +53,7 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     document = {"description": snapshot.description, "state": snapshot.state, "extra": snapshot.extra}
     # The JSON is an array, not metadata, because safetensors limits the size of its header.
     arrays = {**snapshot.arrays, _DOCUMENT: np.frombuffer(json.dumps(document).encode(), np.uint8)}
-    metadata = {"format": "streamgmm", "format_version": str(FORMAT_VERSION), "checksum": _checksum(arrays)}
+    metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "checksum": _checksum(arrays)}
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.touch()
@@ -89,9 +91,17 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
     return Snapshot(document["description"], document["state"], arrays, document["extra"])
 
 
+def is_model(path: Path) -> bool:
+    """By its header, since embeddings come as safetensors too. It may be damaged, or of any release."""
+    if path.is_file():
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+            return bool((file.metadata() or {}).get("format") == _FORMAT)
+    return False
+
+
 def _require_known_format(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
     version = metadata.get("format_version", "")
-    if metadata.get("format") != "streamgmm" or not version.isdecimal():
+    if metadata.get("format") != _FORMAT or not version.isdecimal():
         raise ModelFileError(f"{path} is a safetensors file, but not a streamgmm model")
     if int(version) > FORMAT_VERSION:
         raise ModelFileError(
