@@ -66,7 +66,8 @@ def find_topics(
         expected = float(np.linalg.norm(hosted))
         extra = hosted @ (excess / noise) / expected > max(0.6 * expected - 1.5, least_extra)
         new = extra or np.median(p_values[region.members]) < _MISFIT
-        return bool(new) and region.spread <= geometry.widest_topic and 4 * region.halo < len(region.members)
+        alone = 4 * region.halo < len(region.members)
+        return bool(new) and alone and region.spread <= geometry.widest_topic(memory.rows(region.members))
 
     topics = sorted(filter(is_topic, regions), key=lambda region: -region.significance)
     least_gap = _APART * scan.usual_gap() if topics else 0.0

@@ -11,6 +11,8 @@ from streamgmm.mixture.linalg import squared_norms
 _ROWS = 2048
 _FEATURES_FOR_AN_AXIS = 12
 _MAX_AXES = 32
+_REMOTE = 1.5  # times the usual squared distance from the centre; strays of unit length stay below it
+_MOST_WIDENING = 2.0
 _TELLING_ALIGNMENT = 1.3
 _LEAST_ALIGNMENT_KEPT = 0.65
 
@@ -59,10 +61,14 @@ class Geometry:
         centre = x.mean(0)
         return cls(units, centre, _spread(deviations * units), _spread((x - centre) * units), axes, alignment)
 
-    @property
-    def widest_topic(self) -> float:
-        """The largest spread that one topic may have: between a usual cluster's and that of everything."""
-        return float(max(self.within**0.4 * self.overall**0.6, 1.2 * self.within))
+    def widest_topic(self, x: Tensor) -> float:
+        """The largest spread at which these rows are one topic: between a usual cluster's and everything's.
+
+        Where rows differ in length, as image features do, those further out also lie further apart.
+        """
+        remoteness = _spread((x - self.centre) * self.units) / (_REMOTE * self.overall + 1e-30)
+        usual = max(self.within**0.4 * self.overall**0.6, 1.2 * self.within)
+        return float(usual * min(max(remoteness, 1), _MOST_WIDENING))
 
     def could_be_topics(self, x: Tensor) -> bool:
         """Whether these strange rows may be one or two new topics, from the same embedder as before.
