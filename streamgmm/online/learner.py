@@ -16,6 +16,7 @@ from streamgmm.online.clusters import Clusters
 from streamgmm.online.discovery import find_topics, unclaimed
 from streamgmm.online.drift import common_shift
 from streamgmm.online.geometry import Geometry
+from streamgmm.online.incidents import TICK
 from streamgmm.online.memory import PAST, RECENT, Memory
 from streamgmm.online.merging import find_merge
 from streamgmm.online.roster import parent_of, positions_of
@@ -26,6 +27,7 @@ from streamgmm.results import Alert
 _DISCOVER_EVERY = 1024  # rows, or at each update if those are further apart
 _MERGE_EVERY = 4096
 _SURVEY_EVERY = 65_536
+_ROWS_TO_NOTICE_A_CHANGE = 4 * TICK
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Learner:
         """Learn the waiting rows that deserve it, and let clusters be born and merge. Returns the notices."""
         rows, stream = self._take_waiting(), moment.stream
         ordinary = _ordinary(rows.notes)
-        usual, decay = rows[ordinary], 0.5 ** (len(rows) / stream.half_life)
+        usual, decay = rows[ordinary], 0.5 ** ((moment.clock - self.updated_at) / stream.half_life)
         alerts: list[Alert] = []
         surges = find_surges(self.clusters.roster, usual, moment.clock, decay, moment.rows_seen)
         if moment.calm:
@@ -91,16 +93,16 @@ class Learner:
         self._finish(moment)
         return alerts + surges
 
-    def distrust(self, since: int) -> None:
-        """Forget the rows after this clock that are not learned yet: they may be another embedder's."""
-        slots = self.memory.slots
+    def distrust(self, clock: int) -> None:
+        """Forget the rows just before this clock that are not learned yet: they may be another embedder's."""
+        slots, since = self.memory.slots, clock - _ROWS_TO_NOTICE_A_CHANGE
         self.memory.forget(np.flatnonzero((slots["clock"] > since) & ~slots["learned"]))
         for rows in self.waiting:
-            rows.notes["fresh"] &= rows.notes["clock"] <= since
-        self.waiting = [rows for rows in self.waiting if rows.notes["fresh"].any()]
+            rows.notes["fresh"] &= (rows.notes["clock"] <= since) | (rows.notes["clock"] > clock)
 
     def pause_until(self, clock: int) -> None:
         """Let the rows up to this clock pass with no decay."""
+        self.waiting = [rows for rows in self.waiting if rows.notes["fresh"].any()]
         self.clusters.roster["last_learned"] += clock - self.updated_at
         self.updated_at = clock
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from streamgmm.mixture.em import Progress
 from streamgmm.mixture.fit import fit_mixture
@@ -27,7 +28,6 @@ from streamgmm.mixture.start import Start
 from streamgmm.online import coldstart, saving, schedule, storage
 from streamgmm.online.block import Block, Indexed, on_host
 from streamgmm.online.founding import found
-from streamgmm.online.incidents import TICK
 from streamgmm.online.inheritance import carry_over, inherit_ids
 from streamgmm.online.learner import Moment
 from streamgmm.online.sampling import process_sample
@@ -148,15 +148,10 @@ class Model(State):
                 self.next_check = self.clock + schedule.rows_until_check(self)
             part = slice(done, min(done + self.next_check - self.clock, len(batch)))
             block, done = self._take(batch, part), part.stop
-            if not self.provisional:
-                incidents, changed = self.watch.observe(
-                    block, self.stream.false_alarm_rate, self.learner.geometry, self.rows_before
-                )
-                batch.result.is_anomaly[part] |= changed
-                block.notes["fresh"] &= ~changed
-                alerts += incidents
             if learn:
                 self.learner.waiting.append(block)
+            if not self.provisional:
+                alerts += self._observe(block, batch.result.is_anomaly[part])
             if self.clock == self.next_check:
                 alerts += self._update(learn)
         if alerts:
@@ -186,6 +181,18 @@ class Model(State):
         self.clock += len(block)
         return block
 
+    def _observe(self, block: Block, is_anomaly: NDArray[np.bool_]) -> list[Alert]:
+        """Run the incident tests. Rows from another embedder are flagged, in place, and never learned."""
+        alerts, changed = self.watch.observe(
+            block, self.stream.false_alarm_rate, self.learner.geometry, self.rows_before
+        )
+        is_anomaly |= changed
+        block.notes["fresh"] &= ~changed
+        for alert in alerts:
+            if (alert.kind, alert.state) == ("embedding_change", "firing"):
+                self.learner.distrust(alert.row - self.rows_before)
+        return alerts
+
     def _moment(self) -> Moment:
         rng = np.random.default_rng([self.options.seed, self.clock])
         stream = replace(self.stream, half_life=max(self.half_life, 1))
@@ -198,7 +205,7 @@ class Model(State):
                 coldstart.refit(self)
             return []
         if self.watch.suspects_change:
-            self.learner.distrust(since=self.clock - 4 * TICK)
+            self.learner.distrust(self.clock)
         if self.watch.suspects_change or not learn:
             self.learner.pause_until(self.clock)
             return []

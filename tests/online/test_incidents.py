@@ -53,6 +53,24 @@ def test_another_embedder_stops_learning(family, packing):
     assert recovery.is_anomaly[300:].mean() < 0.025
 
 
+@pytest.mark.parametrize("calm_rows", [100, 400, 700, 1100])
+def test_the_rows_that_came_before_a_change_was_noticed_found_no_cluster(calm_rows):
+    topics = Topics(4, 96, 1)
+    model, rotation = fit(topics.rows(20_000), 4), np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
+    x = np.concatenate([topics.rows(calm_rows), topics.rows(2000) @ rotation, topics.rows(8000)])
+    assert story(model.process(x)) == fires_and_resolves("embedding_change")
+
+
+def test_a_remote_topic_may_be_wider_than_all_the_earlier_traffic():
+    topics = Topics(7, 96, 0.7)
+    model = fit(topics.rows(3000, among=6), 6)
+    remote = topics.rows(1500, among=[6]) * 1.25 + 1.8
+    result = model.process(topics.mix(topics.rows(6000, among=6), remote))
+    assert fired(result, "new_cluster")
+    assert not model.open_incidents
+    assert (model.score(topics.rows(500, among=[6]) * 1.25 + 1.8).cluster_id >= 6).all()
+
+
 @every_family
 @pytest.mark.parametrize("features", [2, 48])
 def test_one_new_topic_as_all_the_traffic_is_a_cluster_and_ends_its_own_burst(family, features):
