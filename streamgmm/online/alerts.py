@@ -19,8 +19,8 @@ def times_odds(share: Any, factor: float) -> Any:
     return share * factor / (1 + share * (factor - 1))
 
 
-def log_odds_of_rise(hits: int, trials: int, normal: float, raised: float) -> float:
-    """How much likelier these hits are at the raised rate than at the normal one."""
+def log_odds_of_rise(hits: Any, trials: Any, normal: float, raised: float) -> Any:
+    """How much likelier these counts, or arrays of counts, are at the raised rate than at the normal one."""
     return hits * math.log(raised / normal) + (trials - hits) * math.log((1 - raised) / (1 - normal))
 
 

@@ -66,8 +66,10 @@ def find_topics(
         expected = float(np.linalg.norm(hosted))
         extra = hosted @ (excess / noise) / expected > max(0.6 * expected - 1.5, least_extra)
         new = extra or np.median(p_values[region.members]) < _MISFIT
-        alone = 4 * region.halo < len(region.members)
-        return bool(new) and alone and region.spread <= geometry.widest_topic(memory.rows(region.members))
+        if not new or 4 * region.halo >= len(region.members):
+            return False
+        x = memory.rows(region.members)
+        return region.spread <= geometry.widest_topic(x) and not geometry.signature.is_foreign(x)
 
     topics = sorted(filter(is_topic, regions), key=lambda region: -region.significance)
     least_gap = _APART * scan.usual_gap() if topics else 0.0

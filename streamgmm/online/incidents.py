@@ -23,10 +23,13 @@ TICK = 64
 """The tests take the stream this many rows at a time, whatever the batches are."""
 
 _MOST_FROM_A_TICK = 0.6 * THRESHOLD  # one clump of related rows cannot page alone
+_UNEASY = THRESHOLD / 3
 _STUCK_ROWS = 26  # of a tick: so many copies of one vector are a failure, not a popular message
 _SMALLEST_TESTED_RATE = 1e-3
 _STRANGE = 0.01
 _MIN_ROWS_TO_JUDGE = 8
+# Shares of strange rows, normal and raised. The gap keeps a half-done rollout from paging again and again.
+_CHANGE_BEGINS, _CHANGE_ENDS = (0.55, 0.95), (0.2, 0.6)
 
 _SUMMARIES: dict[AlertKind, tuple[str, str]] = {
     "anomaly_burst": (
@@ -83,6 +86,19 @@ class Test:
         return [alert]
 
 
+def _burst_rates(rate: float) -> tuple[float, float]:
+    base = max(rate, _SMALLEST_TESTED_RATE)
+    return times_odds(base, 2.5), times_odds(base, 10)
+
+
+def in_flurries(notes: Records, rate: float) -> NDArray[np.bool_]:
+    """The rows of ticks that were thick with anomalies, even if too few in a row to page."""
+    _, tick = np.unique((notes["clock"] - 1) // TICK, return_inverse=True)
+    hits, trials = np.bincount(tick, notes["fresh"] & notes["flagged"]), np.bincount(tick, notes["fresh"])
+    thick: NDArray[np.bool_] = log_odds_of_rise(hits, trials, *_burst_rates(rate)) > _UNEASY
+    return thick[tick]
+
+
 def _stuck_rows(notes: Records) -> NDArray[np.bool_]:
     """For notes (ticks, TICK): the copies of a vector that has taken over its tick."""
     stuck = np.zeros(notes.shape, np.bool_)
@@ -113,7 +129,7 @@ class Watch:
 
     @property
     def calm(self) -> bool:
-        return not (self.suspects_change or self.burst.open or self.burst.evidence > THRESHOLD / 3)
+        return not (self.suspects_change or self.burst.open or self.burst.evidence > _UNEASY)
 
     def without_rows(self) -> "Watch":
         """The open incidents alone, without their examples."""
@@ -142,23 +158,23 @@ class Watch:
         fresh, failed = notes["fresh"], notes["odd_norm"] | _stuck_rows(notes)
         anomalous, strange = failed | (fresh & notes["flagged"]), fresh & (notes["p_value"] <= _STRANGE)
         counts = np.stack([anomalous, fresh | failed, strange, fresh, notes["bad"]]).sum(2).T.tolist()
-        base = max(rate, _SMALLEST_TESTED_RATE)
-        normal, raised, alerts = times_odds(base, 2.5), times_odds(base, 10), []
+        (normal, raised), alerts = _burst_rates(rate), []
         for tick, (anomalies, judged, strangers, distinct, bad) in enumerate(counts):
             if not self.change.open and strangers > 0.75 * distinct:
                 suspects = rows[tick * TICK + strange[tick].nonzero()[0]]
                 strangers = 0 if self._same_embedder(suspects, geometry) else strangers
-            self.change.weigh(strangers, distinct, 0.55, 0.95)
+            self.change.weigh(strangers, distinct, *(_CHANGE_ENDS if self.change.open else _CHANGE_BEGINS))
             self.bad_input.weigh(bad, TICK, 0.01, 0.1)
             self.burst.weigh(anomalies, judged, normal, raised)
-            if self.suspects_change:  # one incident, one page
+            if self.change.open:
                 self.burst.reset()
             for test, hits in (
                 (self.change, strange),
                 (self.burst, anomalous),
                 (self.bad_input, notes["bad"]),
             ):
-                if test.evidence:
+                # One incident, one page: a burst waits until it is clear that it is no change.
+                if test.evidence and not (test is self.burst and self.suspects_change):
                     alerts += test.decide(
                         int(notes["clock"][tick, -1]) + row_offset, rate, ids[tick, hits[tick]]
                     )

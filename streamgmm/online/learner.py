@@ -16,7 +16,7 @@ from streamgmm.online.clusters import Clusters
 from streamgmm.online.discovery import find_topics, unclaimed
 from streamgmm.online.drift import common_shift
 from streamgmm.online.geometry import Geometry
-from streamgmm.online.incidents import TICK
+from streamgmm.online.incidents import TICK, in_flurries
 from streamgmm.online.memory import PAST, RECENT, Memory
 from streamgmm.online.merging import find_merge
 from streamgmm.online.roster import parent_of, positions_of
@@ -70,13 +70,15 @@ class Learner:
         """Plain online EM: each row of the block counts by its weight, and the clusters stay the same."""
         earlier = [_ordinary(waiting.notes) for waiting in self.waiting]
         self.waiting.append(block)
-        self._learn(self._take_waiting(), np.concatenate([*earlier, weight]), moment)
+        rows = self._take_waiting()
+        self._learn(rows, np.concatenate([*earlier, weight]), np.ones(len(rows), np.bool_), moment)
         self._finish(moment)
 
     def update(self, moment: Moment) -> list[Alert]:
         """Learn the waiting rows that deserve it, and let clusters be born and merge. Returns the notices."""
         rows, stream = self._take_waiting(), moment.stream
-        ordinary = _ordinary(rows.notes)
+        native = self._native(rows, moment)
+        ordinary = _ordinary(rows.notes) & native
         usual, decay = rows[ordinary], 0.5 ** ((moment.clock - self.updated_at) / stream.half_life)
         alerts: list[Alert] = []
         surges = find_surges(self.clusters.roster, usual, moment.clock, decay, moment.rows_seen)
@@ -84,7 +86,7 @@ class Learner:
             self._follow_drift(usual)
         else:
             ordinary &= ~_besieged(rows.notes, stream.false_alarm_rate) | self._in_newborn(rows, moment)
-        self._learn(rows, ordinary.astype(np.float64), moment)
+        self._learn(rows, ordinary.astype(np.float64), native, moment)
         if not stream.fixed_k and self._is_due(_DISCOVER_EVERY, moment):
             alerts, hosts = self._discover(moment)
             surges = [surge for surge in surges if surge.cluster_id not in hosts]
@@ -113,11 +115,23 @@ class Learner:
     def _is_due(self, every: float, moment: Moment) -> bool:
         return moment.clock // every > self.updated_at // every
 
-    def _learn(self, rows: Block, weight: NDArray[np.float64], moment: Moment) -> None:
+    def _native(self, rows: Block, moment: Moment) -> NDArray[np.bool_]:
+        """Another embedder's rows may be packed so close that learning a few makes all look ordinary."""
+        cluster, means = on_device(rows.notes["cluster"], rows.x), self.clusters.gaussians.means
+        foreign: NDArray[np.bool_] = on_host(self.geometry.signature.foreign_rows(rows.x, cluster, means))
+        passed = foreign[_ordinary(rows.notes)]
+        if 2 * passed.sum() > len(passed):  # then they are our own, and have drifted
+            foreign[:] = False
+        return ~foreign | self._in_newborn(rows, moment)
+
+    def _learn(
+        self, rows: Block, weight: NDArray[np.float64], native: NDArray[np.bool_], moment: Moment
+    ) -> None:
         notes, clusters, half_life = rows.notes, self.clusters, moment.stream.half_life
         assert rows.shares is not None
         candidates = notes["fresh"] & ~notes["odd_norm"]
-        self._calibrate(notes[candidates & (moment.calm | self._in_newborn(rows, moment))], moment)
+        calm = moment.calm & native & ~in_flurries(notes, moment.stream.false_alarm_rate)
+        self._calibrate(notes[candidates & (calm | self._in_newborn(rows, moment))], moment)
         self._refresh_prior(rows.x, np.flatnonzero(weight))
         aged = weight * 0.5 ** ((moment.clock - notes["clock"]) / half_life)
         shares = rows.shares.weighted(on_device(aged, rows.x))
@@ -139,8 +153,9 @@ class Learner:
             self.norms = self.norms.following(usual["log_norm"])
 
     def _finish(self, moment: Moment) -> None:
-        clusters = self.clusters
-        if self._is_due(_SURVEY_EVERY, moment) and moment.calm and len(past := self.memory.where(PAST)):
+        clusters, past = self.clusters, self.memory.where(PAST)
+        past = past[self.memory.slots["learned"][past]]
+        if self._is_due(_SURVEY_EVERY, moment) and moment.calm and len(past):
             x = self.memory.rows(past)
             cluster = on_device(positions_of(clusters.roster, self.memory.slots["cluster_id"][past]), x)
             self.geometry = Geometry.of(x, cluster, clusters.gaussians.means, clusters.prior.variance)

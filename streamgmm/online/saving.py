@@ -20,6 +20,7 @@ from streamgmm.online.memory import Memory
 from streamgmm.online.packing import Arrays, pack, unpack
 from streamgmm.online.repeats import Repeats
 from streamgmm.online.roster import Retired, parent_of
+from streamgmm.online.signature import Signature
 from streamgmm.online.state import FitSummary, State
 from streamgmm.online.storage import Snapshot
 from streamgmm.options import FitOptions, StreamOptions
@@ -31,7 +32,7 @@ STORED_CLASSES = (
     *(Alert, FitOptions, StreamOptions),
     *(*FAMILIES.values(), Frame, Mixture, Prior, Recipe, Responsibilities, Statistics),
     *(Baseline, Block, Clusters, FitSummary, Geometry, Learner, Memory, NormRange, Repeats, Retired),
-    *(Test, Watch, Yardstick),
+    *(Signature, Test, Watch, Yardstick),
 )
 
 

@@ -61,6 +61,67 @@ def test_the_rows_that_came_before_a_change_was_noticed_found_no_cluster(calm_ro
     assert story(model.process(x)) == fires_and_resolves("embedding_change")
 
 
+class Embedder:
+    """Like a transformer, it uses some directions far more than others, and one not at all."""
+
+    def __init__(self, topics):
+        self.topics, self.gains = topics, np.r_[np.geomspace(3, 0.3, 95), 0]
+        self.rotation = np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
+
+    def rows(self, count, among=24):
+        return self.topics.finish(self.topics.rows(count, among) * self.gains @ self.rotation)
+
+
+@pytest.mark.parametrize("packing", [1, 0.3], ids=["spread out", "in a narrow cone"])
+def test_a_slow_rollout_of_another_embedder_pages_and_founds_no_cluster(packing):
+    topics = Topics(24, 96, 1, unit=True)
+    old, new = Embedder(topics), Embedder(topics)
+    model, x = fit(old.rows(4000), 24), old.rows(12_000)
+    moved = topics.rng.random(len(x)) < np.linspace(0, 1.2, len(x))
+    x[moved] = topics.finish(new.rows(moved.sum()) * packing + (1 - packing) * new.rotation[0])
+    assert story(model.process(x)) == [("anomaly_burst", "firing"), ("embedding_change", "firing")]
+
+
+def test_a_half_done_rollout_pages_once():
+    topics = Topics(24, 96, 1, unit=True)
+    old, new = Embedder(topics), Embedder(topics)
+    model = fit(old.rows(4000), 24)
+    x = np.concatenate([new.rows(500), topics.mix(new.rows(14_000), old.rows(6000)), old.rows(500)])
+    assert story(model.process(x)) == fires_and_resolves("embedding_change")
+
+
+def test_rows_that_fit_but_leave_the_embedders_subspace_are_not_learned():
+    topics = Topics(24, 96, 1, unit=True)
+    embedder = Embedder(topics)
+    model, x = fit(embedder.rows(4000), 24), embedder.rows(9000)
+    x[::4] += 0.1 * embedder.rotation[-1]
+    assert model.process(x).is_anomaly.mean() < 0.03
+    assert np.abs(means(model) @ embedder.rotation[-1]).max() < 1e-3
+
+
+def test_a_subject_in_directions_that_the_traffic_seldom_used_is_still_a_topic():
+    topics = Topics(25, 96, 1, unit=True)
+    topics.centres[24, :30] = topics.factors[24, :, :30] = 0
+    topics.centres[24, 30:70] *= 3
+    topics.factors[24, :, 30:70] *= 3
+    embedder = Embedder(topics)
+    model = fit(embedder.rows(4000), 24)
+    result = model.process(embedder.rows(4000, among=[24]))
+    assert not fired(result, "embedding_change")
+    assert (result.cluster_id[-1000:] >= 24).all()
+
+
+def test_flurries_too_short_to_page_do_not_raise_the_threshold():
+    topics = Topics(6)
+    model, x = fit(topics.rows(3000), 6), topics.rows(64 * 300)
+    wide = topics.centres[0] + 1.5 * topics.rng.normal(size=(len(x), 48))
+    flurry = np.arange(len(x)) % 640 < 40
+    x[flurry] = wide[flurry]
+    before = model.score(wide[-2000:]).is_anomaly.mean()
+    assert not fired(model.process(x), "anomaly_burst")
+    assert model.score(wide[-2000:]).is_anomaly.mean() > 0.95 * before
+
+
 def test_a_remote_topic_may_be_wider_than_all_the_earlier_traffic():
     topics = Topics(7, 96, 0.7)
     model = fit(topics.rows(3000, among=6), 6)
