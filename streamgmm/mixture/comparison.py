@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, product
 
 import numpy as np
@@ -14,8 +15,12 @@ from streamgmm.mixture.density import Density
 from streamgmm.mixture.em import Progress
 from streamgmm.mixture.fit import fit_mixture
 from streamgmm.mixture.linalg import exact_arithmetic
+from streamgmm.mixture.ranks import ALONE
 from streamgmm.mixture.rows import Array, require_matrix
-from streamgmm.mixture.selection import comparable, held_out_count
+from streamgmm.mixture.runs import comes_in_runs, folds_of_stretches
+from streamgmm.mixture.sample import FOLDS, read_rows
+from streamgmm.mixture.selection import MAX_HELD_OUT, comparable
+from streamgmm.mixture.share import Share
 from streamgmm.options import MAX_CANDIDATES, FitOptions
 
 _STANDARD_ERRORS = 2  # a lead smaller than this does not pay for more parameters
@@ -63,10 +68,10 @@ def plan(options: FitOptions, counts: Iterable[int], families: Iterable[str]) ->
 def compare(x: Array, plans: Sequence[FitOptions], device: torch.device, progress: Progress) -> Comparison:
     """Fit each plan twice: to all rows (N, D), and to all but some that are held out. No fit is kept."""
     require_matrix(x)
-    held, most = held_out_count(len(x)), max(int(options.n_components) for options in plans)
+    held, most = min(len(x) // FOLDS, MAX_HELD_OUT), max(int(options.n_components) for options in plans)
     if held < 2 or len(x) - held < most:
         raise InputError(f"{len(x)} rows are too few to try {most} clusters and hold a fifth of the rows out")
-    held_out = np.sort(np.random.default_rng(plans[0].seed).choice(len(x), held, replace=False))
+    held_out = _choose_held_out(x, held, plans[0].seed)
     measured = []
     for done, options in enumerate(plans):
         progress("comparing", done, len(plans))
@@ -79,6 +84,14 @@ def compare(x: Array, plans: Sequence[FitOptions], device: torch.device, progres
         "aic": min(candidates, key=lambda candidate: candidate.aic),
     }
     return Comparison(candidates, winners, dict(zip(candidates, plans, strict=True)))
+
+
+def _choose_held_out(x: Array, count: int, seed: int) -> NDArray[np.int64]:
+    """About `count` ascending positions."""
+    if comes_in_runs(len(x), partial(read_rows, Share.of(x, ALONE), torch.device("cpu"))):
+        fold = folds_of_stretches(torch.arange(len(x), device="cpu"), len(x), len(x) // count)
+        return np.flatnonzero(fold.numpy() == 0)
+    return np.sort(np.random.default_rng(seed).choice(len(x), count, replace=False))
 
 
 def _measure(

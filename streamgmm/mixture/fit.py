@@ -12,7 +12,8 @@ from streamgmm.mixture.em import Progress, Run, full_pass, iterate
 from streamgmm.mixture.journal import Journal, Standing
 from streamgmm.mixture.mstep import Recipe
 from streamgmm.mixture.ranks import ALONE, Ranks
-from streamgmm.mixture.rows import Array, Rows, Sample, all_weights, draw_sample, require_matrix
+from streamgmm.mixture.rows import Array, Rows, all_weights, require_matrix
+from streamgmm.mixture.sample import Sample, draw_sample
 from streamgmm.mixture.selection import choose_count
 from streamgmm.mixture.share import Share
 from streamgmm.mixture.start import Start, start_run

@@ -16,7 +16,7 @@ from streamgmm.errors import InputError
 from streamgmm.mixture.linalg import even_spans, spans
 from streamgmm.mixture.share import Share
 from streamgmm.mixture.transfer import upload
-from streamgmm.options import MAX_FEATURES, FitOptions
+from streamgmm.options import MAX_FEATURES
 
 Array = NDArray[Any] | Tensor
 
@@ -174,16 +174,6 @@ class Frame:
         return points.double() * self.scale + self.centre
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """Distinct rows from all over the input, in an order that does not depend on the input's own."""
-
-    x: Tensor  # (n, D), in the frame
-    weight: Tensor  # (n,): the total weight of each row's copies
-    position: Tensor  # (n,), on the CPU: where a copy stands in the input
-    complete: bool  # whether it stands for every row of the input
-
-
 class Rows:
     """The input of a fit: an array (N, D) that is read in blocks, as often as needed.
 
@@ -227,42 +217,3 @@ class Rows:
             _CPU_RESIDENT_BYTES if self.device.type == "cpu" else torch.cuda.mem_get_info(self.device)[0] // 2
         )
         return len(self.x) * int(self.x.shape[1]) * self.frame.dtype.itemsize <= room
-
-
-def _shuffled(raw: Tensor, first: Tensor, copy_of: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """The distinct rows in a random order that survives reordering, shifting or scaling the input."""
-    direction = torch.from_numpy(rng.normal(size=raw.shape[1]) / raw.shape[1]).to(raw.device)
-    along = torch.cat([raw[rows].double() @ direction for rows in spans(len(raw), 4096)])[first]
-    order = along.argsort(stable=True)[torch.from_numpy(rng.permutation(len(first))).to(raw.device)]
-    return first[order], order.argsort()[copy_of]
-
-
-def draw_sample(
-    share: Share,
-    weight: Tensor | None,
-    size: int,
-    options: FitOptions,
-    device: torch.device,
-    rng: np.random.Generator,
-) -> tuple[Sample, Frame]:
-    """Up to `size` rows at random, with copies folded into one, and the frame around them."""
-    usable = None if weight is None else weight.numpy().nonzero()[0]
-    count = share.total if usable is None else len(usable)
-    drawn = np.arange(count) if count <= size else np.sort(rng.choice(count, size, replace=False))
-    position = torch.from_numpy(share.ranks.agree(drawn if usable is None else usable[drawn]))
-    x, own = share.x, share.own(position)
-    raw = share.join(to_tensor(x[own.to(x.device)] if isinstance(x, Tensor) else x[own.numpy()], device))
-    require_finite(raw, position)
-    # Hashed as float64, so that the same values give the same order whatever their type.
-    hashes = torch.cat([fingerprints(raw[rows].double()) for rows in spans(len(raw), 4096)])
-    distinct, copy_of = torch.unique(hashes, return_inverse=True)
-    order = torch.arange(len(raw), device=device)
-    first = torch.empty_like(distinct).scatter_reduce_(0, copy_of, order, "amin", include_self=False)
-    first, copy_of = _shuffled(raw, first, copy_of, rng)
-    frame = share.ranks.agree(Frame.around(raw[first[:1024]], options.normalize, options.dtype))
-    rows = raw.new_empty(len(first), raw.shape[1], dtype=frame.dtype)
-    for some in spans(len(first), 4096):
-        rows[some] = frame.enter(raw[first[some]])
-    copies = rows.new_ones(len(raw)) if weight is None else weight[position].to(rows)
-    totals = rows.new_zeros(len(first)).index_add_(0, copy_of, copies)
-    return Sample(rows, totals, position[first.cpu()], complete=count <= size), frame

@@ -8,13 +8,13 @@ from streamgmm.mixture.em import Progress
 from streamgmm.mixture.estep import Mixture, assign, expect
 from streamgmm.mixture.kmeans import centroids, cut, lloyd, ward_merges
 from streamgmm.mixture.mstep import Recipe
-from streamgmm.mixture.rows import Sample
+from streamgmm.mixture.sample import Sample
 from streamgmm.mixture.seeding import fine_groups
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 
 MAX_AUTO_CLUSTERS = 1024
 _MIN_ROWS_FOR_A_CLUSTER = 10
-_MAX_HELD_OUT = 4096
+MAX_HELD_OUT = 4096
 _MAX_NARROW_FEATURES = 8
 _MAX_NARROW_ROWS = 12_288
 _EM_STEPS = 20
@@ -23,10 +23,6 @@ _REFINEMENTS = 3
 _PATIENCE = 2
 _PRICE_AS_SHARE_OF_GAIN = 0.06
 _CLEAR_JUMP = 1.4
-
-
-def held_out_count(rows: int) -> int:
-    return min(rows // 5, _MAX_HELD_OUT)
 
 
 def comparable(likelihoods: np.ndarray) -> np.ndarray:
@@ -40,8 +36,8 @@ class _Sweep:
     """Held-out likelihood for any count up to `most`, from cuts of one tree of merges."""
 
     def __init__(self, recipe: Recipe, sample: Sample, most: int, rng: np.random.Generator) -> None:
-        held = held_out_count(len(sample.x))
-        self.recipe, self.held_out = recipe, sample.x[:held]
+        held = sample.first_fold
+        self.recipe, self.held_out = recipe, sample.x[: min(held, MAX_HELD_OUT)]
         self.narrow = sample.x.shape[1] <= _MAX_NARROW_FEATURES
         fitted = slice(held, held + _MAX_NARROW_ROWS if self.narrow else None)
         self.x, self.weight = sample.x[fitted], sample.weight[fitted]
@@ -94,7 +90,7 @@ class _Sweep:
 
 def choose_count(recipe: Recipe, sample: Sample, rng: np.random.Generator, progress: Progress) -> int:
     """Doubles the count while that pays, then narrows down around the best."""
-    most = min(len(sample.x) * 4 // 5 // _MIN_ROWS_FOR_A_CLUSTER, MAX_AUTO_CLUSTERS)
+    most = min((len(sample.x) - sample.first_fold) // _MIN_ROWS_FOR_A_CLUSTER, MAX_AUTO_CLUSTERS)
     if most < 2:
         return 1
     sweep, doublings = _Sweep(recipe, sample, most, rng), most.bit_length() + 1

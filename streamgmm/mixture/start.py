@@ -13,7 +13,8 @@ from streamgmm.mixture.em import Progress, Run
 from streamgmm.mixture.estep import Mixture
 from streamgmm.mixture.kmeans import nearest
 from streamgmm.mixture.mstep import Recipe
-from streamgmm.mixture.rows import Array, Frame, Sample, to_tensor
+from streamgmm.mixture.rows import Array, Frame, to_tensor
+from streamgmm.mixture.sample import Sample
 from streamgmm.mixture.seeding import SEEDERS, grow_from
 from streamgmm.mixture.statistics import Responsibilities
 

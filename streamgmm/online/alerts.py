@@ -11,6 +11,7 @@ from streamgmm.results import Alert, AlertKind
 THRESHOLD = 18.0
 """The log-likelihood ratio at which a test fires. Chance takes a CUSUM e^18 steps or more to reach it."""
 
+MOST_FROM_A_STEP = 0.6 * THRESHOLD  # so that one clump of related rows cannot fire a test alone
 MAX_EXAMPLES = 5
 
 

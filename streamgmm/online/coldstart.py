@@ -44,7 +44,8 @@ def bootstrap(
     if not len(good):
         raise InputError(f"a model needs at least 1 good row to start from, but {len(x)} rows gave 0")
     _, first, copy_of = np.unique(on_host(fingerprints(raw))[good], return_index=True, return_inverse=True)
-    distinct, ids = good[first], range(len(x)) if ids is None else ids
+    distinct, copy_of = np.unique(good[first][copy_of], return_inverse=True)  # in their order, for its runs
+    ids = range(len(x)) if ids is None else ids
     labels = (objects(given, len(x))[distinct] for given in (ids, texts))
     founding = _fit(raw[on_device(distinct, raw)], options, stream, *labels)
 

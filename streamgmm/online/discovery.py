@@ -12,13 +12,16 @@ from torch import Tensor
 
 from streamgmm.mixture.kmeans import bisect
 from streamgmm.mixture.linalg import squared_norms
+from streamgmm.mixture.runs import comes_in_runs
 from streamgmm.online.block import Floats, Ints, Records, on_host
 from streamgmm.online.geometry import Geometry
-from streamgmm.online.memory import RECENT, RECENT_ROWS, Memory, best_of_each
+from streamgmm.online.memory import FAR, RECENT, RECENT_ROWS, Memory, best_of_each
 from streamgmm.online.scan import Region, Scan
 
 MIN_TOPIC_ROWS = 16
 _SIGNIFICANCE_BY_ROUND = (5.0, 9.0, 16.0)  # what a region must reach to go on, and at last to be a topic
+_OCCASION = 64  # rows
+_MIN_OCCASIONS = 6
 _RANDOM_SEEDS = 24
 _SEEDS_FOR_A_SUSPECT = 6
 _MAX_SEEDS = 256
@@ -71,9 +74,27 @@ def find_topics(
         x = memory.rows(region.members)
         return region.spread <= geometry.widest_topic(x) and not geometry.signature.is_foreign(x)
 
-    topics = sorted(filter(is_topic, regions), key=lambda region: -region.significance)
+    topics = _without_passages(list(filter(is_topic, regions)), memory)
+    topics.sort(key=lambda region: -region.significance)
     least_gap = _APART * scan.usual_gap() if topics else 0.0
     return [part for topic in topics for part in _parts(scan, topic, least_gap)], promising
+
+
+def _occasions(clock: Ints) -> float:
+    """Over how many stretches of the stream these rows are spread, were they spread evenly."""
+    _, counts = np.unique(clock // _OCCASION, return_counts=True)
+    return float(len(clock) ** 2 / (counts @ counts))
+
+
+def _without_passages(topics: list[Region], memory: Memory) -> list[Region]:
+    """Where rows come in runs, one long document fills a region. A topic is what keeps coming back."""
+    clock = memory.slots["clock"]
+    lasting = [topic for topic in topics if _occasions(clock[topic.members]) >= _MIN_OCCASIONS]
+    if len(lasting) == len(topics):
+        return topics
+    recent = memory.where(RECENT, FAR)
+    recent = recent[np.argsort(clock[recent])]
+    return lasting if comes_in_runs(len(recent), lambda at: memory.rows(recent[at.numpy()])) else topics
 
 
 def _parts(scan: Scan, topic: Region, least_gap: float) -> list[Region]:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from streamgmm.mixture.crossfit import out_of_fold_scores
 from streamgmm.mixture.estep import most_probable
 from streamgmm.mixture.fit import Fit
-from streamgmm.mixture.rows import Sample
+from streamgmm.mixture.runs import folds_of_stretches
+from streamgmm.mixture.sample import Sample
 from streamgmm.online.block import Floats, Indexed, Ints, objects, on_device, on_host
 from streamgmm.online.calibration import WINDOW, Baseline, NormRange, learn_levels, outer_limit
 from streamgmm.online.clusters import Clusters
@@ -50,7 +51,8 @@ def found(
     run, sample, frame = fit.run, fit.sample, fit.rows.frame
     clusters, means = _first_clusters(fit), run.mixture.gaussians.means
     unseen = out_of_fold_scores(fit.recipe, fit.rows, sample, run)
-    strangeness, usual = _calibrate(clusters, on_host(unseen.cluster), on_host(unseen.distance))
+    fold = _level_folds(fit)[: len(unseen)]
+    strangeness, usual = _calibrate(clusters, on_host(unseen.cluster), on_host(unseen.distance), fold)
     baseline = Baseline(strangeness[usual][:WINDOW])
     scores, cluster = baseline.score(strangeness), most_probable(run.mixture, sample.x)
     geometry = Geometry.of(sample.x, cluster, means, clusters.prior.variance)
@@ -77,15 +79,21 @@ def _first_clusters(fit: Fit) -> Clusters:
     return clusters
 
 
+def _level_folds(fit: Fit) -> Ints:
+    if fit.sample.in_runs:
+        return on_host(folds_of_stretches(fit.sample.position, len(fit.rows), _LEVEL_FOLDS))
+    return np.arange(len(fit.sample.x)) % _LEVEL_FOLDS
+
+
 def _calibrate(
-    clusters: Clusters, cluster: NDArray[np.int64], distance: Floats
+    clusters: Clusters, cluster: Ints, distance: Floats, fold: Ints
 ) -> tuple[Floats, NDArray[np.bool_]]:
     """Set the levels. Returns each row's strangeness by levels without it, and which rows are usual."""
     root, counts = np.cbrt(distance), np.bincount(cluster)
     medians = root[np.lexsort((root, cluster))][counts.cumsum() - counts // 2 - 1]
     relative = root / (np.where(counts >= _MIN_ROWS_FOR_A_MEDIAN, medians, np.median(root))[cluster] + 1e-30)
     usual = relative <= outer_limit(relative)
-    strangeness, fold = np.empty(len(root)), np.arange(len(root)) % _LEVEL_FOLDS
+    strangeness = np.empty(len(root))
     for held in [*range(_LEVEL_FOLDS), None]:
         clusters.roster["level_evidence"] = 0
         learn_levels(clusters.roster, cluster[usual & (fold != held)], distance[usual & (fold != held)])

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from streamgmm.online.alerts import (
     MAX_EXAMPLES,
+    MOST_FROM_A_STEP,
     THRESHOLD,
     log_odds_of_rise,
     make_alert,
@@ -22,7 +23,6 @@ from streamgmm.results import Alert, AlertKind
 TICK = 64
 """The tests take the stream this many rows at a time, whatever the batches are."""
 
-_MOST_FROM_A_TICK = 0.6 * THRESHOLD  # one clump of related rows cannot page alone
 _UNEASY = THRESHOLD / 3
 _STUCK_ROWS = 26  # of a tick: so many copies of one vector are a failure, not a popular message
 _SMALLEST_TESTED_RATE = 1e-3
@@ -59,7 +59,7 @@ class Test:
 
     def weigh(self, hits: int, trials: int, normal: float, raised: float) -> None:
         step = log_odds_of_rise(hits, trials, normal, raised)
-        self.evidence += min(-step if self.open else step, _MOST_FROM_A_TICK)
+        self.evidence += min(-step if self.open else step, MOST_FROM_A_STEP)
         self.hits, self.trials = self.hits + hits, self.trials + trials
         if self.evidence <= 0:
             self.reset()

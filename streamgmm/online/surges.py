@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from streamgmm.online.alerts import THRESHOLD, make_alert, percent, times_odds
+from streamgmm.mixture.runs import comes_in_runs
+from streamgmm.online.alerts import MOST_FROM_A_STEP, THRESHOLD, make_alert, percent, times_odds
 from streamgmm.online.block import Block, Records
 from streamgmm.results import Alert
 
@@ -21,6 +22,8 @@ def find_surges(roster: Records, rows: Block, clock: int, decay: float, row: int
     usual = np.maximum(plausible, roster["usual_share"] * decay).clip(max=0.99)
     normal, raised = times_odds(usual, _NORMAL_RISE), times_odds(usual, _SURGE)
     step = counts * np.log(raised / normal) + (trials - counts) * np.log((1 - raised) / (1 - normal))
+    if step.max() > MOST_FROM_A_STEP and comes_in_runs(len(rows), lambda at: rows.x[at]):
+        step = np.minimum(step, MOST_FROM_A_STEP)  # or one long document would be a surge
     settling = clock < roster["settled_at"]
     evidence = np.where(settling, 0, np.maximum(roster["surge_evidence"] + step, 0))
     surging = evidence >= THRESHOLD

@@ -53,6 +53,12 @@ def test_weighted_float32_rows_that_outnumber_the_sample(pair):
     check_against_one_process(pair, x, 9000, {"n_components": 3}, weight, tolerance=2e-4)
 
 
+def test_rows_that_come_in_runs(pair):
+    x = np.repeat(overlapping(8000), 5, axis=0)
+    x += np.random.default_rng(1).normal(size=x.shape) * 0.1
+    check_against_one_process(pair, x, 9001, {"n_components": 3})
+
+
 def test_textbook_em_follows_scikit_learn(pair):
     x = overlapping(300)
     start = {

@@ -1,0 +1,40 @@
+"""Input that comes in short runs of related rows, such as the chunks of a document or the turns of a chat.
+
+Later traffic brings other runs, so a row is not unseen by a model that has learned its neighbours.
+Long runs are another matter: they are topics in a sorted export, and will come again.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_NEXT, _LATER = 1, 8  # lags: most of a run's likeness is gone by the second
+_MIN_PROBES, _MAX_PROBES = 64, 1024
+_LEAST_LIKENESS = 0.1  # a cosine
+_STANDARD_ERRORS = 4
+_STRETCH = 128  # rows; few runs are cut by holding out so many together
+_STRETCHES_IN_A_FOLD = 4
+
+
+def comes_in_runs(count: int, read: Callable[[Tensor], Tensor]) -> bool:
+    """Of `count` rows, of which `read` gives those at ascending positions."""
+    step = max(count // _MAX_PROBES, _LATER + 1)
+    starts = torch.arange(count // step, device="cpu") * step
+    if len(starts) < _MIN_PROBES:
+        return False
+    x = read((starts[:, None] + starts.new_tensor([0, _NEXT, _LATER])).flatten())
+    row, following, later = normalize(x - x.mean(0), dim=1).view(len(starts), 3, -1).unbind(1)
+    distinct = (row != following).any(1) & (row != later).any(1)  # copies are folded into one anyway
+    if distinct.sum() < _MIN_PROBES:
+        return False
+    near, far = ((row * other).sum(1)[distinct] for other in (following, later))
+    fading = near - far
+    noise = _STANDARD_ERRORS * fading.std() / len(fading) ** 0.5
+    return bool(near.mean() > _LEAST_LIKENESS and fading.mean() > max(near.mean() / 2, noise))
+
+
+def folds_of_stretches(position: Tensor, count: int, folds: int) -> Tensor:
+    """The fold of each of these positions among `count`, such that neighbours stay together."""
+    return position // min(max(count // (folds * _STRETCHES_IN_A_FOLD), 1), _STRETCH) % folds

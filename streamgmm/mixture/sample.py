@@ -1,0 +1,88 @@
+"""The rows that a fit is seeded and calibrated on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamgmm.mixture.linalg import spans
+from streamgmm.mixture.rows import Frame, fingerprints, require_finite, to_tensor
+from streamgmm.mixture.runs import comes_in_runs, folds_of_stretches
+from streamgmm.mixture.share import Share
+from streamgmm.options import FitOptions
+
+FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Distinct rows from all over the input, fold after fold, and in random order within each."""
+
+    x: Tensor  # (n, D), in the frame
+    weight: Tensor  # (n,): the total weight of each row's copies
+    position: Tensor  # (n,), on the CPU: where a copy stands in the input
+    fold: Tensor  # (n,): rows that are held out together
+    complete: bool  # whether it stands for every row of the input
+    in_runs: bool  # if not, the input's order has no effect
+
+    @property
+    def first_fold(self) -> int:
+        """Its number of rows."""
+        return int((self.fold == 0).sum())
+
+
+def read_rows(share: Share, device: torch.device, position: Tensor) -> Tensor:
+    """The rows at ascending positions among those of all ranks."""
+    x, own = share.x, share.own(position)
+    return share.join(to_tensor(x[own.to(x.device)] if isinstance(x, Tensor) else x[own.numpy()], device))
+
+
+def _distinct(raw: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each distinct row first stands, and which of those each row is a copy of."""
+    # Hashed as float64, so that the same values give the same order whatever their type.
+    hashes = torch.cat([fingerprints(raw[rows].double()) for rows in spans(len(raw), 4096)])
+    distinct, copy_of = torch.unique(hashes, return_inverse=True)
+    places = torch.arange(len(raw), device=raw.device)
+    return torch.empty_like(distinct).scatter_reduce_(0, copy_of, places, "amin", include_self=False), copy_of
+
+
+def _shuffled(raw: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
+    """A random order of the rows `raw[first]` that survives reordering, shifting or scaling the input."""
+    direction = torch.from_numpy(rng.normal(size=raw.shape[1]) / raw.shape[1]).to(raw.device)
+    along = torch.cat([raw[rows].double() @ direction for rows in spans(len(raw), 4096)])[first]
+    return along.argsort(stable=True)[torch.from_numpy(rng.permutation(len(first))).to(raw.device)]
+
+
+def draw_sample(
+    share: Share,
+    weight: Tensor | None,
+    size: int,
+    options: FitOptions,
+    device: torch.device,
+    rng: np.random.Generator,
+) -> tuple[Sample, Frame]:
+    """Up to `size` rows at random, with copies folded into one, and the frame around them."""
+    usable = None if weight is None else weight.numpy().nonzero()[0]
+    count = share.total if usable is None else len(usable)
+    drawn = np.arange(count) if count <= size else np.sort(rng.choice(count, size, replace=False))
+    position = torch.from_numpy(share.ranks.agree(drawn if usable is None else usable[drawn]))
+    raw = read_rows(share, device, position)
+    require_finite(raw, position)
+    first, copy_of = _distinct(raw)
+    order = _shuffled(raw, first, rng)
+    frame = share.ranks.agree(Frame.around(raw[first[order[:1024]]], options.normalize, options.dtype))
+    fold = folds_of_stretches(position.to(device)[first[order]], share.total, FOLDS)
+    in_runs = comes_in_runs(share.total, lambda at: frame.enter(read_rows(share, device, at)))
+    if in_runs := share.ranks.agree(in_runs and len(torch.unique(fold)) == FOLDS):
+        fold, by_fold = fold.sort(stable=True)
+        order = order[by_fold]
+    else:
+        fold = torch.arange(len(order), device=device) * FOLDS // len(order)
+    first, copy_of = first[order], order.argsort()[copy_of]
+    rows = raw.new_empty(len(first), raw.shape[1], dtype=frame.dtype)
+    for some in spans(len(first), 4096):
+        rows[some] = frame.enter(raw[first[some]])
+    copies = rows.new_ones(len(raw)) if weight is None else weight[position].to(rows)
+    totals = rows.new_zeros(len(first)).index_add_(0, copy_of, copies)
+    return Sample(rows, totals, position[first.cpu()], fold, count <= size, in_runs), frame
