@@ -22,6 +22,7 @@ _EM_TOL = 2e-3
 _REFINEMENTS = 3
 _PATIENCE = 2
 _PRICE_AS_SHARE_OF_GAIN = 0.06
+_TIE = 0.05  # of the price
 _CLEAR_JUMP = 1.4
 
 
@@ -78,8 +79,10 @@ class _Sweep:
         return _PRICE_AS_SHARE_OF_GAIN * max(self.gains().values()) + 0.5 / math.sqrt(len(self.held_out))
 
     def best(self) -> int:
-        gains, price = self.gains(), self.price()
-        return max(gains, key=lambda count: gains[count] - price * math.log(count))
+        """The least count that ties with the best, since luck in k-means moves the gains by that much."""
+        price = self.price()
+        net = {count: gain - price * math.log(count) for count, gain in self.gains().items()}
+        return min(count for count in net if net[count] >= max(net.values()) - _TIE * price)
 
     def natural_count(self, least: int) -> int | None:
         """The count, from `least` up, below which merging is suddenly far dearer, if there is one."""
@@ -111,6 +114,6 @@ def choose_count(recipe: Recipe, sample: Sample, rng: np.random.Generator, progr
     if natural := sweep.natural_count(2 * best // 3):
         sweep.measure(natural)
         gains = sweep.gains()
-        if gains[natural] > max(gains[best], sweep.price()) - 0.1 * sweep.price():
+        if gains[natural] > max(gains[best], sweep.price()) - 2 * _TIE * sweep.price():
             return natural
     return best
