@@ -59,7 +59,7 @@ def wide(folder: Path) -> None:
 def long(folder: Path) -> None:
     gmm, alerts = StreamingGMM(50, random_state=0).fit(generated(PIECE, 128, 50, spread=0.8)), Counter()
     print("A healthy stream, D=128:  rows   rows/s  clusters  flagged  anonymous MB  alerts so far")
-    for million in range(5):
+    for million in range(12):
         seconds, flagged = 0.0, 0
         for piece in range(100):
             x, started = (

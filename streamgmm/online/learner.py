@@ -86,7 +86,8 @@ class Learner:
             self._follow_drift(usual)
         else:
             ordinary &= ~_besieged(rows.notes, stream.false_alarm_rate) | self._in_newborn(rows, moment)
-        self._learn(rows, ordinary.astype(np.float64), native, moment)
+        typical = native & ~in_flurries(rows.notes, stream.false_alarm_rate)
+        self._learn(rows, ordinary.astype(np.float64), typical, moment)
         if not stream.fixed_k and self._is_due(_DISCOVER_EVERY, moment):
             alerts, hosts = self._discover(moment)
             surges = [surge for surge in surges if surge.cluster_id not in hosts]
@@ -125,13 +126,15 @@ class Learner:
         return ~foreign | self._in_newborn(rows, moment)
 
     def _learn(
-        self, rows: Block, weight: NDArray[np.float64], native: NDArray[np.bool_], moment: Moment
+        self, rows: Block, weight: NDArray[np.float64], typical: NDArray[np.bool_], moment: Moment
     ) -> None:
+        """Rows are learned by their `weight`, and the `typical` ones also calibrate."""
         notes, clusters, half_life = rows.notes, self.clusters, moment.stream.half_life
         assert rows.shares is not None
         candidates = notes["fresh"] & ~notes["odd_norm"]
-        calm = moment.calm & native & ~in_flurries(notes, moment.stream.false_alarm_rate)
-        self._calibrate(notes[candidates & (calm | self._in_newborn(rows, moment))], moment)
+        self._calibrate(
+            notes[candidates & ((typical & moment.calm) | self._in_newborn(rows, moment))], moment
+        )
         self._refresh_prior(rows.x, np.flatnonzero(weight))
         aged = weight * 0.5 ** ((moment.clock - notes["clock"]) / half_life)
         shares = rows.shares.weighted(on_device(aged, rows.x))

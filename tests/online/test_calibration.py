@@ -73,3 +73,16 @@ def test_popular_repeats_raise_nothing_and_leave_the_rate_alone(family):
     result = model.process(x)
     assert not fired(result)
     assert 0.005 < result.is_anomaly[~repeat].mean() < 0.016
+
+
+def test_plain_learning_recalibrates_for_rows_that_it_first_flags():
+    topics = Topics(6)
+
+    def wider(count):
+        return topics.rows(count) + 0.6 * topics.rng.normal(size=(count, 48)).astype(np.float32)
+
+    model = fit(topics.rows(30_000), 6)
+    assert model.score(wider(2000)).is_anomaly.mean() > 0.2
+    for _ in range(20):
+        model.learn(wider(500))
+    assert model.score(wider(5000)).is_anomaly.mean() < 0.03
