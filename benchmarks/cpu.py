@@ -9,11 +9,12 @@ Everyone gets the same float32 rows and the same threads (set OMP_NUM_THREADS to
 import argparse
 import statistics
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import peers
-from harness import Outcome, isolated, machine, median_seconds, product_rate, timed
+from harness import Outcome, isolated, machine, median_seconds, product_rate, timed, timed_after_a_rest
 from inputs import generated, labelled
 from sklearn.cluster import KMeans, MiniBatchKMeans
 from sklearn.mixture import GaussianMixture
@@ -112,10 +113,19 @@ def compare_streams(title: str, x: np.ndarray, stream: np.ndarray, skipped: int)
         stream[skipped:][: (len(stream) - skipped) // BATCH * BATCH].copy(), (len(stream) - skipped) // BATCH
     )
     kmeans, ours, theirs, flagged = MiniBatchKMeans(CLUSTERS, n_init=1, random_state=0).fit(x), [], [], []
-    for _ in range(5):
+
+    def our_turn(model: Model) -> None:
+        flagged.extend(model.process(rows).is_anomaly for rows in batches)
+
+    def their_turn() -> None:
+        for rows in batches:
+            kmeans.transform(rows)
+            kmeans.partial_fit(rows)
+
+    for _ in range(9):
         model = Model.restore(fitted.snapshot())  # which has seen none of these rows
-        ours.append(timed(lambda m=model: flagged.extend(m.process(rows).is_anomaly for rows in batches)))
-        theirs.append(timed(lambda: [(kmeans.transform(rows), kmeans.partial_fit(rows)) for rows in batches]))
+        ours.append(timed_after_a_rest(partial(our_turn, model)))
+        theirs.append(timed_after_a_rest(their_turn))
     our_rate, their_rate = (len(batches) * BATCH / statistics.median(times) for times in (ours, theirs))
     print(
         f"  {title:30}{our_rate:8,.0f} rows/s, {1 - np.mean(flagged):.1%} learned; "

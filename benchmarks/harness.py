@@ -64,6 +64,12 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def timed_after_a_rest(work: Callable[[], object]) -> float:
+    """For rivals in one process. The idle threads of OpenBLAS and OpenMP spin on the cores for a while."""
+    time.sleep(0.3)
+    return timed(work)
+
+
 def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     work()
     return statistics.median(timed(work) for _ in range(repeats))
