@@ -23,6 +23,7 @@ _SIGNIFICANCE_BY_ROUND = (5.0, 9.0, 16.0)  # what a region must reach to go on, 
 _OCCASION = 64  # rows
 _MIN_OCCASIONS = 6
 _RANDOM_SEEDS = 24
+_FAR_SEEDS = 8
 _SEEDS_FOR_A_SUSPECT = 6
 _MAX_SEEDS = 256
 _MAX_GROUPS = 48
@@ -54,7 +55,7 @@ def find_topics(
     excess, noise = _excess_traffic(
         scan.cluster[recent[memory.slots["learned"][recent]]], roster["lasting_share"]
     )
-    groups = _first_groups(scan, _seeds(scan, excess / noise, p_values, rng))
+    groups = _first_groups(scan, _seeds(scan, memory, excess / noise, rng))
     for significant in _SIGNIFICANCE_BY_ROUND:
         promising, regions = bool(groups), scan.regions_around(groups, reach) if groups else []
         regions = [region for region in regions if region.significance >= significant]
@@ -125,15 +126,21 @@ def _excess_traffic(recent_cluster: Ints, share: Floats) -> tuple[Floats, Floats
     return counts - scale * earlier, np.sqrt(scale * earlier * (1 + scale) + 1)
 
 
-def _seeds(scan: Scan, surprise: Floats, p_values: Floats, rng: np.random.Generator) -> Ints:
-    """A few recent rows at random, and more from clusters with extra traffic or many rows that fit poorly."""
-    recent = rng.permutation(np.flatnonzero(scan.recent))
-    cluster, poor = scan.cluster[recent], p_values[recent] < _POOR_FIT
-    expected = _POOR_FIT * scan.recent_counts
+def _seeds(scan: Scan, memory: Memory, surprise: Floats, rng: np.random.Generator) -> Ints:
+    """A few recent rows at random, and more from clusters with extra traffic or many rows that fit poorly.
+
+    Far outliers pile up by chance in a long stream, so those from before the other recent rows do not count.
+    """
+    clock, far = memory.slots["clock"], memory.where(FAR)
+    since = clock[memory.where(RECENT)].min(initial=clock.max() - RECENT_ROWS)
+    recent = rng.permutation(np.flatnonzero(scan.recent & (clock >= since)))
+    cluster, poor = scan.cluster[recent], memory.slots["p_value"][recent] < _POOR_FIT
+    expected = _POOR_FIT * np.bincount(cluster, minlength=len(surprise))
     misfit = (np.bincount(cluster[poor], minlength=len(surprise)) - expected - 1) / np.sqrt(expected + 1)
     suspects = recent[(surprise > _SUSPICIOUS)[cluster] | ((misfit > _SUSPICIOUS)[cluster] & poor)]
     suspects = suspects[best_of_each(scan.cluster[suspects], rng.random(len(suspects)), _SEEDS_FOR_A_SUSPECT)]
-    return np.append(recent[:_RANDOM_SEEDS], suspects[:_MAX_SEEDS])
+    latest_far = far[np.argsort(clock[far])[-_FAR_SEEDS:]]
+    return np.concatenate([recent[:_RANDOM_SEEDS], suspects[:_MAX_SEEDS], latest_far])
 
 
 def _first_groups(scan: Scan, seeds: Ints) -> list[Ints]:
