@@ -15,12 +15,12 @@ from streamgmm.mixture.linalg import squared_norms
 from streamgmm.mixture.runs import comes_in_runs
 from streamgmm.online.block import Floats, Ints, Records, on_host
 from streamgmm.online.geometry import Geometry
+from streamgmm.online.incidents import TICK
 from streamgmm.online.memory import FAR, RECENT, RECENT_ROWS, Memory, best_of_each
 from streamgmm.online.scan import Region, Scan
 
 MIN_TOPIC_ROWS = 16
 _SIGNIFICANCE_BY_ROUND = (5.0, 9.0, 16.0)  # what a region must reach to go on, and at last to be a topic
-_OCCASION = 64  # rows
 _MIN_OCCASIONS = 6
 _RANDOM_SEEDS = 24
 _FAR_SEEDS = 8
@@ -82,8 +82,8 @@ def find_topics(
 
 
 def _occasions(clock: Ints) -> float:
-    """Over how many stretches of the stream these rows are spread, were they spread evenly."""
-    _, counts = np.unique(clock // _OCCASION, return_counts=True)
+    """Over how many ticks these rows are spread, were they spread evenly."""
+    _, counts = np.unique(clock // TICK, return_counts=True)
     return float(len(clock) ** 2 / (counts @ counts))
 
 

@@ -156,13 +156,17 @@ class Learner:
             self.norms = self.norms.following(usual["log_norm"])
 
     def _finish(self, moment: Moment) -> None:
+        if self._is_due(_SURVEY_EVERY, moment) and moment.calm:
+            self._survey()
+        self.yardstick, self.updated_at = yardstick_of(self.clusters), moment.clock
+
+    def _survey(self) -> None:
         clusters, past = self.clusters, self.memory.where(PAST)
         past = past[self.memory.slots["learned"][past]]
-        if self._is_due(_SURVEY_EVERY, moment) and moment.calm and len(past):
+        if len(past):
             x = self.memory.rows(past)
             cluster = on_device(positions_of(clusters.roster, self.memory.slots["cluster_id"][past]), x)
             self.geometry = Geometry.of(x, cluster, clusters.gaussians.means, clusters.prior.variance)
-        self.yardstick, self.updated_at = yardstick_of(clusters), moment.clock
 
     def _follow_drift(self, rows: Block) -> None:
         shift = common_shift(rows.x, on_device(rows.notes["cluster"], rows.x), self.clusters.gaussians.means)
