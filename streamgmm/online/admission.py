@@ -8,7 +8,8 @@ import numpy as np
 from streamgmm.online.block import Block, Floats, Ints, Mask, on_device, on_host
 from streamgmm.online.clusters.em import capped
 from streamgmm.online.detectors.cusum import log_ratio, times_odds
-from streamgmm.online.settings import CALIBRATION, DETECTION, LEARNING
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import CALIBRATION, LEARNING
 from streamgmm.online.state import State
 
 

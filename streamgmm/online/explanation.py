@@ -12,7 +12,7 @@ from streamgmm.online.alerts import MAX_EXAMPLES, make_alert, percent, resolve
 from streamgmm.online.block import Ints, Objects, on_device, plain_id
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Recent
-from streamgmm.online.settings import DETECTION
+from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.state import State
 from streamgmm.results import Alert, AlertKind
 

@@ -14,8 +14,8 @@ from streamgmm.online.calibration import Baseline, NormRange
 from streamgmm.online.detectors.incidents import Incident
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Recent
+from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.detectors.shift import Shift
-from streamgmm.online.settings import DETECTION
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

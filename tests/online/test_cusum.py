@@ -9,7 +9,7 @@ from streamgmm.online.detectors import sequential
 from streamgmm.online.detectors.cusum import Cusum, log_ratio, log_ratio_of_two
 from streamgmm.online.detectors.rates import BAD, WHOLE, rules
 from streamgmm.online.detectors.segments import Segments
-from streamgmm.online.settings import DETECTION, SEQUENTIAL
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 
 
 def test_a_step_is_the_ratio_of_two_binomial_likelihoods():

@@ -10,9 +10,9 @@ from model_helpers import Topics, copy_of, fit
 
 from streamgmm.fields import Fields
 from streamgmm.online.detectors.segments import POOLED, Segments
+from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.incidents import accept
 from streamgmm.online.model import Model
-from streamgmm.online.settings import DETECTION
 from streamgmm.options import FitOptions
 
 ROWS = 7000

@@ -8,7 +8,7 @@ import numpy as np
 from streamgmm.online.block import Floats, Ints, Mask, Records
 from streamgmm.online.detectors.cusum import log_ratio, log_ratio_of_two
 from streamgmm.online.detectors.rates import FLOOD, STRAYS, STUCK, WHOLE
-from streamgmm.online.settings import DETECTION
+from streamgmm.online.detectors.settings import DETECTION
 
 
 @dataclass(frozen=True, eq=False)

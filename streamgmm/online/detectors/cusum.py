@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
-from streamgmm.online.settings import DETECTION
+from streamgmm.online.detectors.settings import DETECTION
 
 
 def times_odds(share: Any, factors: tuple[float, float]) -> tuple[Any, Any]:

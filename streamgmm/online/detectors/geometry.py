@@ -15,7 +15,8 @@ from torch.nn.functional import normalize, pad
 
 from streamgmm.mixture.linalg import add_outer_sum, cholesky, squared_norms
 from streamgmm.online.block import on_device
-from streamgmm.online.settings import DETECTION, EMBEDDING_FEATURES
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import EMBEDDING_FEATURES
 
 _ROWS_FOR_AXES, _ROWS_FOR_SPREADS = 4096, 2048
 _MIN_ROWS, _FEATURES_FOR_AN_AXIS, _MIN_AXES, _MAX_AXES = 32, 12, 3, 8

@@ -13,7 +13,8 @@ from streamgmm.online.detectors.cusum import Cusum
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, SHIFT, STRAYS, WHOLE
 from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.segments import Segments
-from streamgmm.online.settings import DETECTION, LEARNING
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import LEARNING
 from streamgmm.results import Alert
 
 

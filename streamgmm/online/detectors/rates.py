@@ -12,7 +12,8 @@ import numpy as np
 
 from streamgmm.online.block import Records
 from streamgmm.online.detectors.cusum import times_odds
-from streamgmm.online.settings import DETECTION, LEARNING
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import LEARNING
 
 CHANGE = 0  # distinct rows that are outliers, where that is nearly all; only for the whole stream
 STRAYS = 1  # distinct rows that are flagged

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamgmm.online.block import Floats, Ints, Records
 from streamgmm.online.detectors.rates import SHIFT, TEST, TESTS, WHOLE
-from streamgmm.online.settings import DETECTION
+from streamgmm.online.detectors.settings import DETECTION
 
 POOLED = "(other)"
 """The name of all segments beyond the limit, which are tested as one."""

@@ -12,7 +12,7 @@ from streamgmm.mixture.compiling import compiled
 from streamgmm.online.block import Floats, Mask, Records
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.segments import Segments
-from streamgmm.online.settings import Sequential
+from streamgmm.online.detectors.settings import Sequential
 
 
 class Rows(NamedTuple):

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from streamgmm.online.block import Floats
 from streamgmm.online.detectors.geometry import Geometry
-from streamgmm.online.settings import DETECTION, EMBEDDING_FEATURES
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import EMBEDDING_FEATURES
 
 _TINY = 1e-30
 

@@ -7,7 +7,8 @@ from streamgmm.online.alerts import make_alert, percent
 from streamgmm.online.block import Block, Floats, Ints
 from streamgmm.online.clusters.em import Clusters
 from streamgmm.online.detectors.cusum import Cusum, log_ratio, times_odds
-from streamgmm.online.settings import DETECTION, LEARNING
+from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.settings import LEARNING
 from streamgmm.results import Alert
 
 

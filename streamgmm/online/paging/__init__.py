@@ -10,8 +10,8 @@ from streamgmm.online.block import Block, Mask
 from streamgmm.online.detectors.incidents import Incident
 from streamgmm.online.detectors.rates import CHANGE, SHIFT, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Kept, Recent
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.scoring import Incoming, Part
-from streamgmm.online.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

@@ -8,10 +8,10 @@ from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
 from streamgmm.online.detectors.sequential import restart
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.discovery.memory import FREE
 from streamgmm.online.paging import shifts
 from streamgmm.online.paging.outcomes import dismiss, open_incident, resolve_incident
-from streamgmm.online.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

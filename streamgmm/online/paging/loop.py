@@ -6,8 +6,9 @@ from streamgmm.online.block import Ints, Mask
 from streamgmm.online.detectors import sequential
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, SHIFT, WHOLE
 from streamgmm.online.detectors.recent import Recent
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.paging import bursts, shifts
-from streamgmm.online.settings import DETECTION, EMBEDDING_FEATURES, LEARNING, SEQUENTIAL
+from streamgmm.online.settings import EMBEDDING_FEATURES, LEARNING
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

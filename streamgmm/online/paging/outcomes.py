@@ -4,7 +4,7 @@ from streamgmm.online import explanation
 from streamgmm.online.detectors.incidents import Incident
 from streamgmm.online.detectors.rates import CHANGE, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.sequential import restart
-from streamgmm.online.settings import DETECTION, SEQUENTIAL
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

@@ -8,9 +8,9 @@ from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.rates import CHANGE, OUTLIERS, SHIFT, STRAYS, WHOLE
 from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.sequential import has_moved, tables_of
+from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.detectors.shift import Shift, effective_count
 from streamgmm.online.paging.outcomes import dismiss, open_incident, resolve_incident
-from streamgmm.online.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 

@@ -6,7 +6,7 @@ from streamgmm.fields import Fields
 from streamgmm.mixture.fit import Fit
 from streamgmm.mixture.rows import to_tensor
 from streamgmm.online.block import Floats, on_device, on_host
-from streamgmm.online.settings import DETECTION
+from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.state import State
 
 _PROBED_ROWS, _MIN_COPIES = 2048, 8
