@@ -1,0 +1,110 @@
+"""Processes of the command that start at once, because they are forked from one that has imported everything.
+
+Each is a real process, with its own environment, folder, signals and exit. Only what a library reads when it
+is imported, such as OMP_NUM_THREADS, cannot be set for it.
+"""
+
+import gc
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from importlib import import_module
+from threading import Lock
+
+from stream_helpers import Process, eventful_stream, wait_for
+
+_IMPORTED = (
+    "streamgmm.cli",
+    "streamgmm.connectors.files.source",
+    "streamgmm.connectors.kafka.confluent",
+    "streamgmm.connectors.kafka.kafka_python",
+    "streamgmm.pipeline.consume",
+)
+
+
+class ForkServer:
+    """It first runs a stream through the `model` file, which loads Numba's loops."""
+
+    def __init__(self, model):
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")  # a fork keeps only one
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._server = subprocess.Popen(
+            [sys.executable, __file__, model], env=os.environ | one_thread, **pipes
+        )
+        self._lock = Lock()
+
+    def ask(self, **request):
+        with self._lock:
+            print(json.dumps(request, default=str), file=self._server.stdin, flush=True)
+            return json.loads(self._server.stdout.readline())
+
+    def close(self):
+        with self._server:
+            self._server.kill()
+
+
+class ForkedProcess(Process):
+    def __init__(self, server, arguments, log_path, cwd, env):
+        self._log_path = log_path
+        log_path.touch()
+        pid = server.ask(arguments=list(map(str, arguments)), log=log_path, cwd=cwd, env=dict(env))
+        self.child = _Child(server, pid)
+
+
+class _Child:
+    """As much of `Popen` as tests use. Only the server, which is its parent, can wait for it."""
+
+    def __init__(self, server, pid):
+        self._server, self.pid, self.returncode = server, pid, None
+
+    def poll(self):
+        if self.returncode is None:
+            self.returncode = self._server.ask(poll=self.pid)
+        return self.returncode
+
+    def wait(self, timeout=60):
+        wait_for(lambda: self.poll() is not None, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _serve(model):
+    """Returns only in a new process, with the request for it."""
+    for name in _IMPORTED:
+        import_module(name)
+    import_module("streamgmm.online.model").Model.load(model).process(eventful_stream())
+    gc.freeze()
+    for request in map(json.loads, sys.stdin):
+        if "poll" in request:
+            ended, status = os.waitpid(request["poll"], os.WNOHANG)
+            answer = os.waitstatus_to_exitcode(status) if ended else None
+        elif not (answer := os.fork()):
+            return request
+        print(json.dumps(answer), flush=True)
+    sys.exit()
+
+
+def _run_command(arguments, log, cwd, env):
+    for descriptor, path in enumerate((os.devnull, os.devnull, log)):
+        os.dup2(os.open(path, os.O_RDWR), descriptor)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[1:] = arguments
+    runpy.run_module("streamgmm", run_name="__main__")
+
+
+if __name__ == "__main__":
+    _run_command(**_serve(sys.argv[1]))
