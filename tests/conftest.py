@@ -1,7 +1,11 @@
+import itertools
 import os
+from contextlib import closing
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
+from fork_server import ForkedProcess, ForkServer
 from stream_helpers import KNOWN_TOPICS, Process, draw, eventful_stream
 
 from streamgmm.cli import main
@@ -41,15 +45,22 @@ def cli(tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture
-def spawn(tmp_path):
-    """Start the command as a `Process`, which is killed after the test."""
-    started = []
+@pytest.fixture(scope="session")
+def fork_server(known_model):
+    with closing(ForkServer(known_model)) as server:
+        yield server
 
-    def start(*arguments, **options):
-        options = {"cwd": tmp_path, "env": os.environ | {"OMP_NUM_THREADS": "1"}} | options
-        started.append(Process(arguments, tmp_path / f"process-{len(started)}.log", **options))
-        return started[-1]
+
+@pytest.fixture
+def spawn(tmp_path, fork_server):
+    """Start the command as a `Process`, killed after the test. `Popen`'s options need a new interpreter."""
+    started, numbers = [], itertools.count()  # threads call this
+
+    def start(*arguments, env=None, **options):
+        log, env = tmp_path / f"process-{next(numbers)}.log", env or os.environ | {"OMP_NUM_THREADS": "1"}
+        kind = Process if options else partial(ForkedProcess, fork_server)
+        started.append(process := kind(arguments, log, cwd=tmp_path, env=env, **options))
+        return process
 
     yield start
     for process in started:
