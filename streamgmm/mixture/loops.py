@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from streamgmm.mixture.compiling import compiled
+from streamgmm.mixture.compiling import compiled, inner
 
 Array = NDArray[Any]
 
@@ -42,7 +42,7 @@ def to_bytes(x: Array, whole: Array, steps: Array, squares: Array) -> None:
         steps[i], squares[i] = step, square
 
 
-@compiled
+@inner
 def _limit(guesses: Array, lowest: float, reach: float, longest: int) -> np.float32:
     """A guess is listed within `reach` of the lowest, less a share of that for each one that is listed."""
     taken, step = 0.0, 0.5
@@ -87,7 +87,7 @@ def pick(
     return total
 
 
-@compiled
+@inner
 def _four_products(vector: Array, rows: Array) -> tuple[np.float32, ...]:
     a = b = c = d = np.float32(0)
     for j in range(len(vector)):
@@ -98,7 +98,7 @@ def _four_products(vector: Array, rows: Array) -> tuple[np.float32, ...]:
     return a, b, c, d
 
 
-@compiled
+@inner
 def _deviate(x: Array, i: int, means: Array, k: int, deviations: Array, place: int) -> np.float32:
     """Write `x[i] - means[k]` to `deviations[place]`, and return its squared length."""
     square = np.float32(0)
@@ -135,7 +135,7 @@ def measure(
         start += size
 
 
-@compiled
+@inner
 def _add_four(total: Array, rows: Array, weights: Array, factors: tuple[np.float32, ...]) -> None:
     a, b = weights[0] * factors[0], weights[1] * factors[1]
     c, d = weights[2] * factors[2], weights[3] * factors[3]
