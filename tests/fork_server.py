@@ -47,10 +47,13 @@ class ForkServer:
 
 
 class ForkedProcess(Process):
-    def __init__(self, server, arguments, log_path, cwd, env):
+    """`streams` maps 0 and 1 to the paths, such as named pipes, for standard input and output."""
+
+    def __init__(self, server, arguments, log_path, cwd, env, streams=None):
         self._log_path = log_path
         log_path.touch()
-        pid = server.ask(arguments=list(map(str, arguments)), log=log_path, cwd=cwd, env=dict(env))
+        streams = {0: os.devnull, 1: os.devnull, 2: log_path} | (streams or {})
+        pid = server.ask(arguments=list(map(str, arguments)), streams=streams, cwd=cwd, env=dict(env))
         self.child = _Child(server, pid)
 
 
@@ -96,10 +99,11 @@ def _serve(model):
     sys.exit()
 
 
-def _run_command(arguments, log, cwd, env):
-    for descriptor, path in enumerate((os.devnull, os.devnull, log)):
-        os.dup2(os.open(path, os.O_RDWR), descriptor)
+def _run_command(arguments, streams, cwd, env):
     os.chdir(cwd)
+    for descriptor, path in streams.items():
+        os.dup2(opened := os.open(path, os.O_WRONLY if int(descriptor) else os.O_RDONLY), int(descriptor))
+        os.close(opened)
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
