@@ -53,7 +53,7 @@ def name(operator: "Operator", cluster_id: int, text: str) -> None:
 @_id_argument
 @click.option("--for", "duration", metavar="TIME", show_default="until unmuted", help="Such as 12h or 7d.")
 def mute(operator: "Operator", cluster_id: int, duration: str | None) -> None:
-    """Raise no notices for a cluster, and count its rows toward no burst. Records stay as they are.
+    """Raise no notices for a cluster. Its rows count toward no burst, and records stay as they are.
 
     \b
     Example:
@@ -80,7 +80,7 @@ def unmute(operator: "Operator", cluster_id: int) -> None:
 @_id_argument
 @click.argument("others", metavar="ID...", type=int, nargs=-1, required=True)
 def merge(operator: "Operator", cluster_id: int, others: tuple[int, ...]) -> None:
-    """Give clusters the first one's ID, however far apart they lie. No row's anomaly score changes.
+    """Give clusters the first one's ID. They may lie far apart, and no row's anomaly score changes.
 
     \b
     Example:

@@ -115,7 +115,8 @@ def consume(
 ) -> None:
     """Score each row of a Kafka topic or of files, then learn from it.
 
-    With no model, the first rows are held back and fitted on, as `fit` would.
+    With no model, the first rows are held back and fitted on. The options from -k to --variational are
+    for that fit.
 
     \b
     Examples:

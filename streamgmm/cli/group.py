@@ -1,6 +1,8 @@
 """What every command shares: its log, its environment variables, one-line errors and exit codes."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import re
@@ -41,6 +43,12 @@ class Subgroup(click.Group):
 
 class Group(Subgroup):
     """Exits 0 on success, 1 on a failure, 2 on a wrong command line, and 130 when interrupted."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a process of its own, where collecting garbage would spend seconds on torch's modules."""
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         _log_to_stderr(ctx)

@@ -31,20 +31,20 @@ _VECTOR_ID_TEXT = (
     click.option(
         "--text-field",
         metavar="PATH",
-        help="Field that holds the row's text. The model keeps a sample of it.",
+        help="Field that holds the row's text. A model that learns the row may keep it.",
     ),
 )
 _TIME_SEGMENT = (
     click.option(
         "--time-field",
         metavar="PATH",
-        show_default="on Kafka, the message's timestamp",
+        show_default="none, or a Kafka message's timestamp",
         help="Field that holds the row's time: ISO 8601, an epoch number or a timestamp.",
     ),
     click.option(
         "--segment-field",
         metavar="PATH",
-        help="Field that holds the row's tenant, language or producer. Each has its own alerts.",
+        help="Field that holds the row's tenant, language or producer.",
     ),
 )
 

@@ -28,7 +28,9 @@ _HISTORY_COLUMNS = ["start", "cluster_id", "rows", "anomalies"]
 )
 @click.option("--overwrite", is_flag=True, help="Let --history replace a file that is no such table.")
 def inspect(model: Path, as_json: bool, everything: bool, history: Path | None, overwrite: bool) -> None:
-    """Describe a model file, a folder of snapshots, or a state folder, even one that is in use.
+    """Describe a model.
+
+    MODEL is a model file, a folder of snapshots, or a state folder, even one that is in use.
 
     \b
     Examples:

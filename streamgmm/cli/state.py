@@ -67,7 +67,7 @@ def rollback(operator: "Operator", to: str) -> None:
 @state_argument
 @click.option("--ids", required=True, type=click.File("rb"), help="One row id a line; - is standard input.")
 def forget(operator: "Operator", ids: BinaryIO) -> None:
-    """Remove rows' vectors, ids and texts from every file of the state, or from a model file.
+    """Remove rows' vectors, ids and texts. They leave every file of the state, or a model file.
 
     \b
     Example:
@@ -80,7 +80,7 @@ def forget(operator: "Operator", ids: BinaryIO) -> None:
 @state_argument
 @click.option("--json", "as_json", is_flag=True, help="Print it as one JSON object.")
 def log(operator: "Operator", as_json: bool) -> None:
-    """List the commands that were carried out, and the checkpoints to roll back to.
+    """List past commands, and the checkpoints to roll back to.
 
     \b
     Example:
