@@ -14,6 +14,7 @@ from typing import IO
 
 from streamgmm.connectors.files.extent import ExtentFile
 from streamgmm.errors import InputError
+from streamgmm.online.storage.file import sync_folder
 from streamgmm.pipeline.protocols import Position
 
 log = logging.getLogger("streamgmm")
@@ -137,17 +138,6 @@ def refuse_protected(output: Path, protected: Iterable[Path]) -> None:
         raise InputError(
             f"{output} is read by this command, so it cannot also be written; choose another name"
         )
-
-
-def sync_folder(folder: Path) -> None:
-    """Make a new or renamed file's name as durable as its content. Windows cannot open a folder."""
-    if sys.platform == "win32":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

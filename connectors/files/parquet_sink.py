@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamgmm.connectors.files.kept_types import KeptTypes
-from streamgmm.connectors.files.output import lock_output, naming, not_ours, sync_folder
+from streamgmm.connectors.files.output import lock_output, naming, not_ours
 from streamgmm.connectors.files.record_table import output_columns, record_schema, record_table
 from streamgmm.errors import InputError
+from streamgmm.online.storage.file import sync_folder
 from streamgmm.pipeline.batch import Batch
 from streamgmm.pipeline.protocols import Position
 from streamgmm.results import Result

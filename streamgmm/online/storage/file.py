@@ -44,12 +44,18 @@ def _checksum(arrays: dict[str, NDArray[Any]]) -> str:
     return f"{total:08x}"
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new or renamed file's name as durable as its content. Windows cannot open a folder."""
+    if os.name == "posix":
+        _sync(folder, os.O_RDONLY)
 
 
 def write(path: str | os.PathLike[str], snapshot: Snapshot, *, owner_only: bool = False) -> None:
@@ -73,14 +79,13 @@ def write(path: str | os.PathLike[str], snapshot: Snapshot, *, owner_only: bool 
         usual_mode = S_IMODE(partial.stat().st_mode)  # the umask's, which safetensors ignores
         partial.chmod(_OWNER_ONLY)
         save_file(arrays, partial, metadata)
-        _sync(partial)
+        _sync(partial, os.O_RDWR)
         if _has_chosen_mode(path, usual_mode):
             _copy_access(path, partial)
         elif not owner_only:
             partial.chmod(usual_mode)
         partial.replace(path)
-        if os.name == "posix":
-            _sync(path.parent)
+        sync_folder(path.parent)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}") from error
     except SafetensorError as error:
@@ -105,6 +110,7 @@ def read(path: str | os.PathLike[str]) -> Snapshot:
     """Raises `ModelFileError` if the file is missing, damaged, or from a newer release."""
     if not Path(path).is_file():
         raise ModelFileError(f"there is no model file at {path}; make one with `streamgmm fit`")
+    Path(path).open("rb").close()  # safetensors would call a file that may not be read missing
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
