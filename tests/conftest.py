@@ -56,9 +56,9 @@ def spawn(tmp_path, fork_server):
     """Start the command as a `Process`, killed after the test. `Popen`'s options need a new interpreter."""
     started, numbers = [], itertools.count()  # threads call this
 
-    def start(*arguments, env=None, **options):
+    def start(*arguments, env=None, streams=None, **options):
         log, env = tmp_path / f"process-{next(numbers)}.log", env or os.environ | {"OMP_NUM_THREADS": "1"}
-        kind = Process if options else partial(ForkedProcess, fork_server)
+        kind = Process if options else partial(ForkedProcess, fork_server, streams=streams)
         started.append(process := kind(arguments, log, cwd=tmp_path, env=env, **options))
         return process
 

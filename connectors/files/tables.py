@@ -20,7 +20,7 @@ from streamgmm.connectors.codecs.fields import DEFAULT_ID, FieldNames, find_name
 from streamgmm.connectors.codecs.rows import NO_VECTOR, Row, Rows, to_ids, to_text
 from streamgmm.connectors.codecs.vectors import to_vector
 from streamgmm.connectors.files.columns import Columns, Kind, choose_columns
-from streamgmm.connectors.files.part import PART_BYTES, Part, Parts, joined_files, rows_per_part
+from streamgmm.connectors.files.part import PART_BYTES, PART_ROWS, Part, Parts, joined_files, rows_per_part
 from streamgmm.errors import InputError
 
 _SAMPLE_ROWS = 64
@@ -46,8 +46,8 @@ def read_parquet(path: Path, fields: FieldNames) -> Parts:
         del sample
 
         def read(group: int) -> Iterator[Rows]:
-            for batch in file.iter_batches(step, [group], roots, use_threads=False):
-                yield table_rows(pa.table(batch), columns)
+            batches = file.iter_batches(step, [group], roots, use_threads=False)
+            return (table_rows(table, columns) for table in _gathered(batches))
 
         for group in range(metadata.num_row_groups):
             yield Part(metadata.row_group(group).num_rows, partial(read, group))
@@ -94,6 +94,19 @@ def table_rows(table: pa.Table, columns: Columns) -> Rows:
         texts=None if columns.text is None else _texts(table[columns.text]),
         fields=from_columns(columns.names, extras, len(table), _to_list),
     )
+
+
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Batches that were kept short for fear of long texts, joined where that was needless."""
+    held, n_bytes, n_rows = [], 0, 0
+    for batch in batches:
+        held.append(batch)
+        n_bytes, n_rows = n_bytes + batch.get_total_buffer_size(), n_rows + len(batch)
+        if n_bytes >= PART_BYTES or n_rows >= PART_ROWS:
+            yield pa.Table.from_batches(held)
+            held, n_bytes, n_rows = [], 0, 0
+    if held:
+        yield pa.Table.from_batches(held)
 
 
 def _refuse_seam(path: Path, seam: bytes, start: int, stop: int) -> None:

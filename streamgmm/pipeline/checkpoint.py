@@ -29,7 +29,7 @@ _AS_THEY_ARE = ("model_id", "errors", "alerts", "cluster_names")
 
 
 class Unsent(msgspec.Struct, frozen=True):
-    """A result that waits for a checkpoint, with what sinks need of its rows and no other content."""
+    """Records or alerts that wait for a checkpoint, with what sinks need of their rows and no more."""
 
     ids: Sequence[RowId] = ()
     sources: Sequence[str] | None = None

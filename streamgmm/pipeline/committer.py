@@ -1,19 +1,19 @@
 """The one owner of the order in which things become durable and visible.
 
 1. The sinks confirm all that they were given.
-2. Model, positions and held results are written as one file, on a background thread.
-3. The model is published, the source hears of the position, and the held results go to the sinks.
+2. Model, positions and whatever is held are written as one file, on a background thread.
+3. The model is published, the source hears of the position, and what was held goes to the sinks.
 
-A result is held when it has an alert, and so is every result behind it. The model goes on meanwhile.
-While more rows are at hand, notices wait a moment for each other, as a checkpoint costs as much as a batch.
-A crash after step 2 sends the held results again; one before it has shown them to nobody.
+An alert is held for a checkpoint, while the records go on. A crash after step 2 sends it again; one before
+it has shown it to nobody. While more rows are at hand, notices wait a moment, to share a checkpoint.
 
 New cluster IDs are too frequent to wait for that. Each checkpoint reserves a block of them, as a database
-sequence does, and only an ID beyond the block is held. After a crash, the restart skips the block.
+sequence does, and records are held only for an ID beyond it. After a crash, the restart skips the block.
+
+Where a restart reads the same rows again and cuts every output back, neither is needed.
 """
 
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -34,6 +34,8 @@ MAX_HELD_ROWS = 16_384
 RESERVED_IDS = 1000
 SECONDS_AFTER_A_BIRTH = 1.0
 """The time between checkpoints while clusters are born or notices wait, so that others soon hear of them."""
+CPU_SHARE = 0.05
+"""A large model's lie further apart, so that they take no more than this share of the time."""
 
 Store = Callable[[Checkpoint], Callable[[], None]]
 """Copies the model as it is now, and returns the slow job of writing it with that checkpoint."""
@@ -74,50 +76,54 @@ class Committer:
         self._schedule = schedule
         self._last = last
         self._has_stored = False
-        self._held: deque[tuple[int, Unsent]] = deque()  # each with the sequence that it waits for
+        # Each waits for the checkpoint with that sequence number, and for those before it in its queue.
+        self._held = deque[tuple[int, Unsent]]()
+        self._held_alerts = deque[tuple[int, Unsent]]()
         self._held_rows = self._new_rows = 0
         self._next_id = 0  # the model's; 0 before its first result and after its last
         self._reserved_ids = 0  # by the checkpoint that is on disk
-        self._ids_can_escape = True
+        self._ids_can_escape = self._alerts_can_escape = True  # a restart could not take them back
         self._has_birth = self._is_urgent = False
+        self._cpu_seconds = 0.0  # of the last checkpoint
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._writing: tuple[Checkpoint, Future[None]] | None = None
+        self._writing: tuple[Checkpoint, Future[float]] | None = None
         self._begun_at = self.stored_at = time.monotonic()
         for unsent in last.unsent:
             self._deliver(*unsent.unpack())
 
-    def submit(self, batch: Batch, result: Result, *, needs_checkpoint: bool, next_id: int = 0) -> None:
+    def submit(
+        self, batch: Batch, result: Result, *, needs_checkpoint: bool = False, next_id: int = 0
+    ) -> None:
         """Take the result of the batch that was read last. All of its cluster IDs are below `next_id`."""
-        self._has_birth |= self._store is not None and next_id != self._next_id
-        self._next_id = next_id
         self._new_rows += len(batch)
         if result.errors:
             for sink in self._outputs.dead_letters.values():
                 sink.write(batch, result)
+        if self._store is None:
+            self._deliver(batch, result)
+            return
+        self._has_birth |= self._ids_can_escape and next_id != self._next_id
+        self._next_id, coming = next_id, self._last.sequence + 1
+        if result.alerts and self._alerts_can_escape:
+            self._held_alerts.append((coming, Unsent(alerts=result.alerts)))
+            self._is_urgent |= any(alert.kind in INCIDENT_KINDS for alert in result.alerts)
+            result = replace(result, alerts=[])
         # A restart may cut an output back only if a checkpoint says that the output is this state's own.
-        urgent = not self._has_stored or (self._ids_can_escape and next_id > self._reserved_ids)
-        only_notices = bool(result.alerts) and all(
-            alert.kind not in INCIDENT_KINDS for alert in result.alerts
-        )
-        self._is_urgent |= self._store is not None and (urgent or (needs_checkpoint and not only_notices))
-        needs_checkpoint |= urgent
-        if self._store and (needs_checkpoint or self._held):
-            sequence = self._last.sequence + 1 if needs_checkpoint else 0
-            self._held.append((sequence, Unsent.pack(batch, result)))
+        needs_checkpoint |= not self._has_stored or (self._ids_can_escape and next_id > self._reserved_ids)
+        self._is_urgent |= needs_checkpoint
+        if needs_checkpoint or self._held:
+            self._held.append((coming if needs_checkpoint else 0, Unsent.pack(batch, result)))
             self._held_rows += len(batch)
         else:
             self._deliver(batch, result)
 
     def advance(self, *, caught_up: bool) -> None:
-        """Do what is due. Waits for the disk only if results are held and there is no reading to be done."""
+        """Do what is due. Waits for the disk only if records are held and there is no reading to be done."""
         if self._writing and self._writing[1].done():
             self._complete()
         while self._held_rows and (caught_up or self._held_rows > MAX_HELD_ROWS):
             self._checkpoint_now()
-        soon = SECONDS_AFTER_A_BIRTH if self._has_birth or self._held else math.inf
-        overdue = time.monotonic() - self._begun_at >= min(self._schedule.seconds, soon)
-        enough = self._new_rows >= self._schedule.rows or 2 * self._held_rows >= MAX_HELD_ROWS
-        if not self._writing and (self._is_urgent or overdue or enough):
+        if not self._writing and self._is_due(caught_up):
             self._begin()
 
     def flush(self) -> Checkpoint:
@@ -133,7 +139,7 @@ class Committer:
                 sink.revise(partial(purged_position, ids=forgotten))
         self._last, self._has_stored = purged_checkpoint(self._last.with_entry(entry), forgotten), False
         if alerts:
-            self.submit(*Unsent(alerts=alerts).unpack(), needs_checkpoint=True, next_id=self._next_id)
+            self.submit(*Unsent(alerts=alerts).unpack(), next_id=self._next_id)
         self._checkpoint_now()
         log.info("%s", entry)
 
@@ -150,8 +156,16 @@ class Committer:
         """Wait for the writer, so that the state's lock outlives it."""
         self._writer.shutdown()
 
+    def _is_due(self, caught_up: bool) -> bool:
+        if self._is_urgent or (caught_up and self._held_alerts) or self._new_rows >= self._schedule.rows:
+            return True
+        seconds = self._schedule.seconds
+        if self._has_birth or self._held_alerts:
+            seconds = min(seconds, max(SECONDS_AFTER_A_BIRTH, self._cpu_seconds / CPU_SHARE))
+        return time.monotonic() - self._begun_at >= seconds
+
     def _deliver_held(self) -> None:
-        while self._held or self._writing:
+        while self._held or self._held_alerts or self._writing:
             self._checkpoint_now()
 
     def _checkpoint_now(self) -> None:
@@ -163,14 +177,16 @@ class Committer:
         self._begun_at, self._has_birth, self._is_urgent = time.monotonic(), False, False
         sinks = {name: sink.snapshot() for name, sink in self._outputs.all.items()}
         # Output that is cut back, and written again from the same rows, ends as if nothing had happened.
-        cut_back = all(sinks[name] for name in self._outputs.results)
-        self._ids_can_escape = not (cut_back and self._intake.is_repeatable)
+        results = self._outputs.results
+        self._ids_can_escape = not (self._intake.is_repeatable and all(sinks[name] for name in results))
+        has_service = any(isinstance(sink, BackgroundSink) for sink in results.values())
+        self._alerts_can_escape = self._ids_can_escape or has_service
         checkpoint = replace(
             self._last,
             source=self._intake.snapshot(),
             # An output that this run leaves out is still the state's own when a later run names it again.
             sinks=self._last.sinks | sinks,
-            unsent=[unsent for _, unsent in self._held],
+            unsent=[unsent for _, unsent in (*self._held_alerts, *self._held)],
             seen_good_row=self._intake.seen_good_row,
             reserved_ids=self._next_id + RESERVED_IDS if self._ids_can_escape and self._next_id else 0,
         )
@@ -180,24 +196,28 @@ class Committer:
         self._new_rows = 0
         self._last = checkpoint = replace(checkpoint, sequence=self._last.sequence + 1)
         if self._store:
-            self._writing = checkpoint, self._writer.submit(self._store(checkpoint))
+            started = time.thread_time()
+            write = self._store(checkpoint)
+            self._cpu_seconds = time.thread_time() - started
+            self._writing = checkpoint, self._writer.submit(_cpu_seconds, write)
         else:
             self._release(checkpoint)
 
     def _complete(self) -> None:
         if self._writing:
             (checkpoint, written), self._writing = self._writing, None
-            written.result()
+            self._cpu_seconds += written.result()
             self._release(checkpoint)
 
     def _release(self, checkpoint: Checkpoint) -> None:
         self._has_stored, self.stored_at = True, self._begun_at
         self._reserved_ids = checkpoint.reserved_ids
         self._intake.acknowledge(checkpoint.source or {})
-        while self._held and self._held[0][0] <= checkpoint.sequence:
-            _, unsent = self._held.popleft()
-            self._held_rows -= len(unsent.ids)
-            self._deliver(*unsent.unpack())
+        for queue in (self._held_alerts, self._held):
+            while queue and queue[0][0] <= checkpoint.sequence:
+                _, unsent = queue.popleft()
+                self._held_rows -= len(unsent.ids)
+                self._deliver(*unsent.unpack())
 
     def _deliver(self, batch: Batch, result: Result) -> None:
         for alert in result.alerts:
@@ -206,3 +226,9 @@ class Committer:
             log.log(level, "%s %s at row %d: %s", alert.key, alert.state, alert.row, alert.summary)
         for sink in self._outputs.results.values():
             sink.write(batch, result)
+
+
+def _cpu_seconds(work: Callable[[], None]) -> float:
+    started = time.thread_time()
+    work()
+    return time.thread_time() - started

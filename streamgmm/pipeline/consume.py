@@ -74,7 +74,7 @@ def consume(source: Source, outputs: Outputs, job: Job, stop: Event | None = Non
             if isinstance(sink, IncidentSink):
                 sink.reconcile([] if role.model is None else role.model.open_incidents)
         if start.ended:
-            committer.submit(*Unsent(alerts=start.ended).unpack(), needs_checkpoint=True)
+            committer.submit(*Unsent(alerts=start.ended).unpack())
         if role.model is None and not stop.is_set():
             log.info(
                 "no model yet: waiting for %s good rows, or a pause, to fit one", f"{start.rows_wanted:,}"

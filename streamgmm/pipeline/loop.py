@@ -57,9 +57,9 @@ def run(
         while (batch := intake.next_batch(batch_size)) is not None:
             if len(batch):
                 started = time.monotonic()
-                result, needs_checkpoint = role.answer(batch)
+                result, is_new_model = role.answer(batch)
                 next_id = role.model.next_cluster_id if role.model else 0
-                committer.submit(batch, result, needs_checkpoint=needs_checkpoint, next_id=next_id)
+                committer.submit(batch, result, needs_checkpoint=is_new_model, next_id=next_id)
                 tally.count(batch, result)
                 if role.model and not role.model.provisional:
                     intake.settle_width()

@@ -20,7 +20,7 @@ class Role(Protocol):
         """`None` until a cold start has had its rows."""
 
     def answer(self, batch: Batch) -> tuple[Result, bool]:
-        """The result, and whether it tells of something that a restart must not tell differently."""
+        """The result, and whether it is the first of a new model."""
 
 
 class Scorer:
@@ -79,7 +79,7 @@ class Watcher:
             errors=batch.errors,
             **self._choices,
         )
-        return result, bool(result.alerts)
+        return result, False
 
     def _start_again(self, old: Model, batch: Batch) -> Result:
         widths = batch.vectors.shape[1], old.n_features

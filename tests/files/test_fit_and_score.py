@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import subprocess
 import sys
 
 import numpy as np
@@ -15,7 +14,6 @@ from streamgmm.cli import main
 RNG = np.random.default_rng(0)
 LABELS = np.arange(600) % 3
 BLOBS = (10 * np.eye(3, 5)[LABELS] + RNG.normal(size=(600, 5))).astype(np.float32)
-COMMAND = [sys.executable, "-c", "from streamgmm.cli import main; main()"]
 
 
 def run(*args, exit_code=0, **options):
@@ -115,14 +113,6 @@ def test_a_run_that_fails_at_its_start_leaves_no_parquet_file(model, tmp_path):
     data.write_text("")
     run(*command)
     assert pd.read_parquet(out).empty
-
-
-def test_a_closed_pipe_ends_quietly(rows, model):
-    command = [*COMMAND, "score", *[rows] * 20, "--model", model]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        assert json.loads(child.stdout.readline())["id"] == 0
-        child.stdout.close()
-        assert (child.stderr.read(), child.wait()) == (b"", 0)
 
 
 def test_progress_is_drawn_on_a_terminal(monkeypatch):

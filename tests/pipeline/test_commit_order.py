@@ -32,6 +32,22 @@ class CrashError(Exception):
     pass
 
 
+class LiveSource(ArraySource):
+    """As a topic, it does not promise a restart the same rows."""
+
+    is_repeatable = False
+
+
+class ServiceSink(ListSink):
+    """Passes for a webhook, so alerts wait for their checkpoint."""
+
+    def drain(self):
+        pass
+
+    def revise(self, change):
+        pass
+
+
 def crash_at(patch, owner, name, call, after):
     """Make one call of `owner.name` fail, before or after it has done its work."""
     real, calls = getattr(owner, name), itertools.count()
@@ -73,7 +89,7 @@ def calm(known_model, tmp_path_factory):
     ],
 )
 def test_repeated_crashes_change_nothing(tmp_path, known_model, calm, monkeypatch, owner, name, call, after):
-    sink, crashes = ListSink(), 0
+    sink, crashes = ServiceSink(), 0
     while True:
         with monkeypatch.context() as patch:
             crash_at(patch, owner, name, call + crashes, after)
@@ -93,13 +109,12 @@ def test_ids_and_alerts_leave_only_once_they_are_on_disk(tmp_path, known_model, 
         def write(self, batch, result):
             stored = describe(tmp_path)
             reserved = Checkpoint.from_json(storage.read(tmp_path / CHECKPOINT).extra).reserved_ids
-            assert max(result.cluster_id) < reserved
+            assert (result.cluster_id < reserved).all()
             assert all(alert.row <= stored["rows_seen"] for alert in result.alerts)
             super().write(batch, result)
 
     monkeypatch.setattr(committer, "RESERVED_IDS", 0)
-    sink, source = Auditor(), ArraySource(draw(10_000, seed=9) if cold else draw(0))
-    source.is_repeatable = False
+    sink, source = Auditor(), LiveSource(draw(4096, seed=9) if cold else draw(0))
     source.append(eventful_stream())
     consume(source, sink, model=None if cold else known_model, state=tmp_path, batch_size=250)
     assert "new_cluster" in {alert.kind for alert in sink.alerts}
@@ -116,7 +131,7 @@ def test_a_birth_waits_for_no_checkpoint_and_its_id_gets_no_second_meaning(
 
         def write(self, batch, result):
             super().write(batch, result)
-            if crashes and max(result.cluster_id) > 3:
+            if crashes and (result.cluster_id > 3).any():
                 assert describe(tmp_path)["rows_seen"] == 100
                 raise CrashError
 
@@ -141,7 +156,7 @@ def test_a_birth_waits_for_no_checkpoint_and_its_id_gets_no_second_meaning(
 def test_a_birth_is_soon_saved_for_the_scorers(tmp_path, known_model, monkeypatch):
     monkeypatch.setattr("streamgmm.pipeline.consume.CHECKPOINT_SECONDS", 3600)
     monkeypatch.setattr(committer, "SECONDS_AFTER_A_BIRTH", 0.01)
-    source, sink = ArraySource(draw(10), endless=True), ListSink()
+    source, sink = LiveSource(draw(10), endless=True), ListSink()
     with consuming(source, sink, model=known_model, state=tmp_path, **OPTIONS):
         wait_for(lambda: sink.records)
         source.append(draw(20, [4]))
@@ -159,12 +174,12 @@ def test_an_alert_that_may_not_have_left_is_sent_again(tmp_path, known_model):
                 raise CrashError
 
     with pytest.raises(CrashError):
-        consume(ArraySource(eventful_stream()), Pager(), model=known_model, state=tmp_path, **OPTIONS)
+        consume(LiveSource(eventful_stream()), Pager(), model=known_model, state=tmp_path, **OPTIONS)
     first = list(seen)
-    consume(ArraySource(eventful_stream()), Pager(), state=tmp_path, **OPTIONS)
+    consume(LiveSource(eventful_stream()), Pager(), state=tmp_path, **OPTIONS)
     assert seen[len(first) : 2 * len(first)] == first
     seen.clear()
-    consume(ArraySource(eventful_stream()), Pager(), state=tmp_path, **OPTIONS)
+    consume(LiveSource(eventful_stream()), Pager(), state=tmp_path, **OPTIONS)
     assert not seen
 
 
@@ -196,16 +211,31 @@ def disk(monkeypatch):
     return working
 
 
-def test_records_flow_while_a_checkpoint_is_being_written(tmp_path, known_model, disk):
-    source, sink = ArraySource(draw(10), endless=True), ListSink()
+def test_records_flow_while_an_alert_waits_for_its_checkpoint(tmp_path, known_model, disk):
+    source, sink = LiveSource(draw(10), endless=True), ListSink()
     disk.set()
     with consuming(source, sink, model=known_model, state=tmp_path, **OPTIONS):
         wait_for(lambda: len(sink.records) == 10)
         disk.clear()
-        source.append(draw(5000, seed=2))
-        wait_for(lambda: len(sink.records) == 5010)
-        assert describe(tmp_path)["rows_seen"] == 10
+        source.append(eventful_stream())
+        wait_for(lambda: len(sink.records) == len(source.rows))
+        assert (describe(tmp_path)["rows_seen"], sink.alerts) == (10, [])
         disk.set()
+        wait_for(lambda: sink.alerts)
+
+
+@pytest.mark.parametrize("kind", [ListSink, ServiceSink])
+def test_alerts_wait_only_if_a_restart_could_not_take_them_back(tmp_path, known_model, kind, monkeypatch):
+    early = []
+
+    class Sink(kind):
+        def write(self, batch, result):
+            early.extend(alert.row > describe(tmp_path)["rows_seen"] for alert in result.alerts)
+            super().write(batch, result)
+
+    monkeypatch.setattr("streamgmm.pipeline.consume.CHECKPOINT_SECONDS", 3600)
+    consume(ArraySource(eventful_stream()), Sink(), model=known_model, state=tmp_path, batch_size=250)
+    assert set(early) == {kind is ListSink}
 
 
 def test_held_results_are_bounded(tmp_path, known_model, disk, monkeypatch):
@@ -249,7 +279,7 @@ def test_only_notices_wait_for_each_other_and_only_behind_the_input(
     monkeypatch, kind, caught_up, checkpoints
 ):
     monkeypatch.setattr(committer, "SECONDS_AFTER_A_BIRTH", math.inf)
-    stored, intake = [], Intake(ArraySource(draw(0)), 0, threading.Event())
+    stored, intake = [], Intake(LiveSource(draw(0)), 0, threading.Event())
     schedule = committer.Schedule(10**6, math.inf)
     with closing(
         committer.Committer(
@@ -258,6 +288,6 @@ def test_only_notices_wait_for_each_other_and_only_behind_the_input(
     ) as running:
         running.finish()
         alert, columns = Alert(kind, "firing", "key", 1, "now", ""), dict.fromkeys(Unsent().columns, bytes(8))
-        running.submit(*Unsent([0], columns=columns, alerts=[alert]).unpack(), needs_checkpoint=True)
+        running.submit(*Unsent([0], columns=columns, alerts=[alert]).unpack())
         running.advance(caught_up=caught_up)
     assert len(stored[1:]) == checkpoints

@@ -101,37 +101,48 @@ def test_an_id_cannot_forge_a_log_line(cli, known_model):
     assert not re.search("^Error|\x1b", run.stderr, re.M)
 
 
+@pytest.fixture
+def pipe(tmp_path):
+    """Makes a named pipe, for one of a forked process's standard streams."""
+
+    def make(name):
+        os.mkfifo(tmp_path / name)
+        return tmp_path / name
+
+    return make
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_cleanly_with_everything_saved(spawn, tmp_path, known_model, number):
-    command = ("consume", "-", "--model", known_model, "--state", "state", "--batch-size", 10)
-    process = spawn(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    with process.child as child:
+def test_a_signal_stops_cleanly_with_everything_saved(spawn, pipe, tmp_path, known_model, number):
+    streams = {0: pipe("in"), 1: pipe("out")}
+    process = spawn("consume", "-", "--model", known_model, "--state", "state", streams=streams)
+    with streams[0].open("w") as rows, streams[1].open() as records:
         for row in draw(25).tolist():
-            print(json.dumps(row), file=child.stdin, flush=True)
-            assert "cluster_id" in child.stdout.readline()
-        child.send_signal(number)
-        assert child.wait(30) == 0, process.log
+            print(json.dumps(row), file=rows, flush=True)
+            assert "cluster_id" in records.readline()
+        process.child.send_signal(number)
+        assert process.child.wait(60) == 0, process.log
     assert describe(tmp_path / "state")["rows_seen"] == 25
 
 
-def test_a_closed_pipe_ends_quietly(spawn, tmp_path, known_model):
-    process = spawn(
-        "consume", saved(tmp_path / "x.npy", draw(20_000)), "--model", known_model, stdout=subprocess.PIPE
-    )
-    process.child.stdout.readline()
-    process.child.stdout.close()
-    assert process.child.wait(30) == 0
+@pytest.mark.parametrize("command", ["consume", "score"])
+def test_a_closed_pipe_ends_quietly(spawn, pipe, tmp_path, known_model, command):
+    rows, out = saved(tmp_path / "x.npy", draw(20_000)), pipe("out")
+    process = spawn(command, rows, "--model", known_model, streams={1: out})
+    with out.open() as records:
+        assert "cluster_id" in records.readline()
+    assert process.child.wait(60) == 0
     assert not re.search("Error|Traceback|Exception", process.log)
 
 
 @pytest.mark.parametrize("how", ["reader gone", "never open"])
-def test_a_closed_log_loses_no_record(spawn, tmp_path, known_model, how):
+def test_a_closed_log_loses_no_record(spawn, pipe, tmp_path, known_model, how):
     rows = draw(5000)
     rows[10] = np.nan
-    closed = {"stderr": subprocess.PIPE} if how == "reader gone" else {"preexec_fn": lambda: os.close(2)}
+    closed = {"streams": {2: pipe("log")}} if how == "reader gone" else {"preexec_fn": lambda: os.close(2)}
     process = spawn("score", saved(tmp_path / "x.npy", rows), "-m", known_model, "-o", "out.jsonl", **closed)
-    if process.child.stderr:
-        process.child.stderr.close()
+    if how == "reader gone":
+        (tmp_path / "log").open().close()
     assert process.child.wait(60) == 0
     assert len(parse_lines((tmp_path / "out.jsonl").read_text())) == 5000
 

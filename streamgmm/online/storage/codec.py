@@ -6,7 +6,7 @@ No class's name is stored. A field is stored under its own name, or after a rena
 
 import json
 from dataclasses import Field, dataclass, fields, is_dataclass
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
@@ -27,6 +27,12 @@ def _plain(value: Any) -> Any:
     return vars(value) if is_dataclass(value) else value.item()
 
 
+def _plain_list(items: list[Any]) -> list[Any]:
+    if set(map(type, items)) <= {str, int, NoneType}:
+        return items
+    return [None if item is None else plain_id(item) for item in items]
+
+
 def encode(value: Any, name: str = "") -> Values:
     """Arrays are copied. Tensors on the CPU are not, so copy any that will be changed in place."""
     if is_dataclass(value):
@@ -44,7 +50,7 @@ def encode(value: Any, name: str = "") -> Values:
     if value.dtype.names:
         return {f"{name}.{column}": value[column].copy() for column in value.dtype.names}
     if value.dtype == object:
-        return {name: [None if item is None else plain_id(item) for item in value.tolist()]}
+        return {name: _plain_list(value.tolist())}
     return {name: value.copy()}
 
 
