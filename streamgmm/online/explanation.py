@@ -13,10 +13,11 @@ from streamgmm.online.block import Ints, Objects, on_device, plain_id
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.settings import DETECTION
+from streamgmm.online.discovery.memory import FREE
 from streamgmm.online.state import State
 from streamgmm.results import Alert, AlertKind
 
-_MAX_CLUSTERS, _BACKGROUND_TEXTS = 5, 512
+_MAX_CLUSTERS, _BACKGROUND_TEXTS = 5, 128
 
 _KINDS: dict[int, AlertKind] = {CHANGE: "embedding_change", SHIFT: "embedding_change", BAD: "bad_input"}
 _CAUSES = {STUCK: "repeated_vector", FLOOD: "repeated_vector", SHIFT: "shift", BAD: "unreadable"}
@@ -62,16 +63,17 @@ def resolution(state: State, alert: Alert, summary: str | None = None) -> Alert:
 
 def notices(state: State, alerts: list[Alert]) -> list[Alert]:
     """These, each explained by the newest rows of its cluster."""
-    explained, memory, window = [], state.memory, state.detectors.window
-    for alert in alerts:
-        assert alert.cluster_id is not None
-        slots = memory.of_cluster(alert.cluster_id)[-DETECTION.explained_rows :]
-        fields = dict(zip(window.meta["clock"].tolist(), window.kept, strict=True)) | {0: None}
-        kept = np.array([fields.get(clock) for clock in memory.slots["clock"][slots].tolist()], object)
-        clusters = list(dict.fromkeys(_public(state, [alert.cluster_id, *alert.cluster_ids]).tolist()))
-        alert = replace(alert, cluster_id=clusters[0], cluster_ids=clusters)
-        explained.append(_explained(state, alert, memory.ids[slots], memory.texts[slots], kept))
-    return explained
+    return [_explained_notice(state, alert) for alert in alerts]
+
+
+def _explained_notice(state: State, alert: Alert) -> Alert:
+    assert alert.cluster_id is not None
+    memory = state.memory
+    slots = memory.of_cluster(alert.cluster_id)[-DETECTION.explained_rows :]
+    kept = state.detectors.window.kept_at(memory.slots["clock"][slots[-MAX_EXAMPLES:]])
+    clusters = list(dict.fromkeys(_public(state, [alert.cluster_id, *alert.cluster_ids]).tolist()))
+    alert = replace(alert, cluster_id=clusters[0], cluster_ids=clusters)
+    return _explained(state, alert, memory.ids[slots], memory.texts[slots], kept)
 
 
 def _remark(state: State, test: int, cause: str) -> str:
@@ -100,7 +102,7 @@ def _cause_of_outliers(state: State, rows: Recent) -> str:
 
 def _explained(state: State, alert: Alert, ids: Objects, texts: Objects, kept: Objects) -> Alert:
     """By these rows, the oldest first."""
-    newest = list(zip(ids, texts, kept, strict=True))[-MAX_EXAMPLES:]
+    newest = zip(ids[-MAX_EXAMPLES:], texts[-MAX_EXAMPLES:], kept[-MAX_EXAMPLES:], strict=True)
     return replace(
         alert,
         event_time=_event_time(state),
@@ -122,10 +124,13 @@ def _keywords(state: State, texts: list[str]) -> list[str]:
     from streamgmm.keywords import keywords  # scikit-learn is slow to import
 
     memory = state.memory
-    earlier = memory.texts[memory.slots["clock"] <= state.updated_at]
-    others = [text for text in (*earlier, *state.detectors.window.texts) if text]
-    others = others[:: len(others) // _BACKGROUND_TEXTS + 1]
+    earlier = np.flatnonzero((memory.slots["clock"] <= state.updated_at) & (memory.slots["kind"] != FREE))
+    others = _some_texts(memory.texts[earlier]) + _some_texts(state.detectors.window.texts)
     return keywords(texts + others, np.repeat([0, 1], [len(texts), len(others)]), 2)[0]
+
+
+def _some_texts(texts: Objects) -> list[str]:
+    return list(filter(None, texts[:: len(texts) // _BACKGROUND_TEXTS + 1]))
 
 
 def _public(state: State, ids: Ints | list[int]) -> Ints:

@@ -14,6 +14,7 @@ from streamgmm.online.calibration import Baseline, NormRange
 from streamgmm.online.detectors.incidents import Incident
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Recent
+from streamgmm.online.detectors.segments import USUAL
 from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.detectors.shift import Shift
 from streamgmm.online.state import State
@@ -110,4 +111,4 @@ def _follow_shift(state: State, rows: Recent, shift: Shift) -> None:
     state.detectors.window, state.detectors.hits = Recent(), Recent()
     segments = state.detectors.segments
     segments.restart_steps()
-    segments.usual[:] = segments.table["steps"] = 0
+    segments.vectors[USUAL] = segments.table["steps"] = 0

@@ -37,13 +37,15 @@ def test_each_keys_evidence_is_its_largest_sum_of_latest_steps():
 
 def run_on(bad):
     """The row at which the compiled loop stops, and its test for bad rows."""
-    meta, segments, nothing = np.zeros(len(bad), META), Segments(), np.zeros(len(bad), bool)
+    meta, segments, nothing = np.zeros(len(bad), META), Segments(), np.zeros(0, np.int64)
     meta["bad"], meta["clock"], x = bad, np.arange(len(bad)) + 1, np.zeros((len(bad), 2), np.float32)
     segments.make_room(2)
-    model = sequential.Model(x, x[0], rules(0.01, 0.01, 4096, False))
+    model = sequential.Model(x, x[0], rules(0.01, 0.01, 4096, False), nothing, nothing)
     context = sequential.Context(0.0, 0.01, 0.01, False, False, 0, 0.0)
-    rows, tables = sequential.Rows(x, meta, nothing, nothing), sequential.tables_of(segments)
-    return sequential.run(0, rows, tables, model, context, SEQUENTIAL), segments.tests[WHOLE, BAD]
+    ring = sequential.Ring(x.copy(), meta.copy(), 0)
+    tables = sequential.Tables(segments.tests, segments.table, segments.vectors)
+    stop, _, is_due = sequential.run(x, meta, 0, ring, ring, tables, model, context, SEQUENTIAL)
+    return stop - is_due, segments.tests[WHOLE, BAD]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -12,6 +12,7 @@ from model_helpers import Topics, copy_of, fired
 from streamgmm.fields import Fields
 from streamgmm.limits import MAX_TEXT_CHARS
 from streamgmm.online import storage
+from streamgmm.online.detectors.segments import FOLLOWED, SUMS
 from streamgmm.online.incidents import forget_rows
 from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
@@ -97,9 +98,9 @@ def test_forgotten_rows_leave_the_detectors_and_the_alerts():
     forget_rows(stream.model, {f"m-{row}" for row in strays})
     for rows in (detectors.window, detectors.hits):
         assert not any("gibberish" in text for text in rows.texts if text)
-        assert not {f"user-{row}" for row in strays} & {kept["user"] for kept in rows.kept if kept}
+        assert not {f"user-{row}" for row in strays} & {json.loads(str(k))["user"] for k in rows.kept if k}
         assert np.count_nonzero(rows.x.any(1)) == np.count_nonzero(rows.ids)
-    assert not np.any([detectors.segments.sums, detectors.segments.followed])
+    assert not detectors.segments.vectors[[SUMS, FOLLOWED]].any()
     assert "gibberish" not in repr(stream.model.alerts + stream.model.open_incidents)
     assert fired(stream.model.process(stream.topics.rows(1000, 4)), state="resolved")
 

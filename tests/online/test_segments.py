@@ -152,7 +152,7 @@ def test_a_long_silent_segment_gives_its_place_to_a_pooled_one():
     segments.table["last_seen"][first[1:]] = 10
     assert segments.positions(["late"])[0] == first[-1]
     segments.drop_silent(DETECTION.segment_patience + 5)
-    assert segments.positions(["late", "later", "1", None]).tolist() == [first[0], first[-1], first[1], 0]
+    assert segments.positions(["late", "later", "1", None]) == [first[0], first[-1], first[1], 0]
 
 
 def test_healthy_traffic_of_many_uneven_segments_pages_nobody():

@@ -6,10 +6,11 @@ layer norm leaves one or two *null axes* unused. Another embedder's rows vary th
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
@@ -110,6 +111,10 @@ class Geometry:
     def weights(self) -> Tensor:
         """(D,): squared differences times these add up to 1 for a usual row and the centre."""
         return self.units.square() / (self.overall + 1e-20)
+
+    @cached_property
+    def host_weights(self) -> NDArray[Any]:
+        return self.weights.cpu().numpy()
 
     def is_topic(self, x: Tensor) -> bool:
         """Whether these rows (n, D), n > 1, are neither scattered strays nor another embedder's."""

@@ -46,7 +46,7 @@ class Detectors:
     @property
     def change_is_open(self) -> bool:
         """If so, every row is flagged."""
-        return any(incident.test == CHANGE for incident in self.incidents)
+        return self.find(WHOLE, CHANGE) is not None
 
     @property
     def is_paused(self) -> bool:
@@ -91,7 +91,10 @@ class Detectors:
         return replace(incident.alert, affected_rows=rows)
 
     def find(self, segment: int, kind: int) -> Incident | None:
-        return next((each for each in self.incidents if (each.segment, each.test) == (segment, kind)), None)
+        for incident in self.incidents:
+            if (incident.segment, incident.test) == (segment, kind):
+                return incident
+        return None
 
     def close(self, segment: int, kind: int) -> Alert | None:
         """End a test's incident. Returns its alert, if it has one."""
@@ -111,7 +114,7 @@ class Detectors:
     ) -> None:
         """Start the tests' histories from a fit's rows. The largest segments get their places first."""
         self.segments.positions([name for name, _ in Counter(names or ()).most_common()])
-        segment, tests = self.segments.positions(names or ()), self.segments.tests
+        segment, tests = np.array(self.segments.positions(names or ()), np.int64), self.segments.tests
         self.segments.table["steps"][1:] = 1  # the clusters were fitted to them, so none lies to one side
         for kind, limit in ((STRAYS, false_alarm_rate), (OUTLIERS, LEARNING.outlier_p_value)):
             hits, trials = tests["usual_hits"][:, kind], tests["usual_trials"][:, kind]

@@ -24,6 +24,9 @@ BAD = 5  # unreadable rows
 SHIFT = 6  # see shift.py; its evidence counts steps, and its trials are the rows of the present step
 TESTS = 7
 
+REMEMBERED = 0xFF & ~(1 << FLOOD)
+"""The bits of the tests whose hits are kept to look back on. Any popular text would be a hit of `FLOOD`."""
+
 WHOLE = 0
 """The position of the whole stream among the segments. A row that has no segment counts there alone."""
 

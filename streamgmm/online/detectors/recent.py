@@ -3,29 +3,29 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.limits import MAX_TEXT_CHARS, clip_text
-from streamgmm.online.block import META, Ints, Mask, Objects, Records, objects, plain_id
+from streamgmm.online.block import META, Ints, Mask, Objects, Records, plain_id
 from streamgmm.online.detectors.rates import WHOLE
 
 
-class Kept(dict[str, Any]):
-    """One row's kept fields. They become JSON only when they are stored or shown, as few ever are."""
+class Kept(tuple[Any, ...]):
+    """The names of a row's kept fields, and then their values. It becomes JSON when stored or shown."""
+
+    __slots__ = ()
 
     def __str__(self) -> str:
-        return json.dumps({name: _clipped(value) for name, value in self.items()})
+        names, *values = self
+        return json.dumps(dict(zip(names, map(_clipped, values), strict=True)))
 
     @classmethod
     def of_rows(cls, columns: Mapping[str, Sequence[Any]], count: int) -> Objects:
-        if not columns:
-            return np.empty(count, object)  # full of None
-        return objects(
-            [cls(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], count
-        )
+        return np.fromiter(map(cls, zip(repeat(tuple(columns)), *columns.values())), object, count)
 
 
 def _clipped(value: Any) -> Any:
@@ -42,7 +42,7 @@ def _none() -> Objects:
 
 @dataclass(eq=False)
 class Recent:
-    """Rows on the host. `add` makes a ring of them, whose free places have the clock 0."""
+    """Rows on the host. `make_room` makes a ring of them, whose free places have the clock 0."""
 
     x: NDArray[Any] = field(default_factory=lambda: np.zeros((0, 0)))  # (n, D), in the frame
     meta: Annotated[Records, META] = field(default_factory=lambda: np.zeros(0, META))
@@ -58,32 +58,24 @@ class Recent:
         return Recent(self.x[which], self.meta[which], self.ids[which], self.texts[which], self.kept[which])
 
     @property
-    def _columns(self) -> tuple[NDArray[Any], ...]:
-        return self.x, self.meta, self.ids, self.texts, self.kept
-
-    @property
     def holds_text(self) -> bool:
         return bool(self.texts.any() or self.kept.any())
 
-    def add(self, rows: "Recent", size: int) -> None:
-        """In place of the oldest, where there would be more than `size`."""
-        if len(self.meta) < size:
-            self._grow(size, rows.x)
-        total = len(rows.meta)
-        done = max(total - size, 0)
-        while done < total:  # twice where it wraps around
-            start = (self.added + done) % size
-            count = min(total - done, size - start)
-            for ours, theirs in zip(self._columns, rows._columns, strict=True):
-                ours[start : start + count] = theirs[done : done + count]
-            done += count
-        self.added += total
+    def make_room(self, size: int, like: NDArray[Any]) -> None:
+        if (missing := size - len(self.meta)) > 0:
+            self.x = np.pad(self.x.astype(like.dtype), ((0, missing), (0, like.shape[1] - self.x.shape[1])))
+            self.meta = np.concatenate([self.meta, np.zeros(missing, META)], dtype=META)
+            labels = self.ids, self.texts, self.kept
+            self.ids, self.texts, self.kept = (np.append(old, [None] * missing) for old in labels)
 
-    def _grow(self, size: int, like: NDArray[Any]) -> None:
-        missing = size - len(self)
-        self.x = np.pad(self.x.astype(like.dtype), ((0, missing), (0, like.shape[1] - self.x.shape[1])))
-        self.meta = np.concatenate([self.meta, np.zeros(missing, META)], dtype=META)
-        self.ids, self.texts, self.kept = (np.append(old, [None] * missing) for old in self._columns[2:])
+    def add_labels(self, rows: "Recent", which: slice | Ints) -> None:
+        """The ids, texts and kept fields of these rows, whose numbers the compiled loop has just put in."""
+        ids, size = rows.ids[which], len(self.meta)
+        start, self.added = self.added % size, self.added + len(ids)
+        end = start + len(ids)
+        places: Any = slice(start, end) if end <= size else np.arange(start, end) % size  # the last one wins
+        self.ids[places], self.texts[places] = ids, rows.texts[which]
+        self.kept[places] = rows.kept[which]
 
     def of_segment(self, segment: int) -> Mask:
         return np.asarray((self.meta["segment"] == segment) | (segment == WHOLE))
@@ -92,6 +84,13 @@ class Recent:
         """Copies of so many of these rows, the oldest first."""
         places = np.flatnonzero(which & (self.meta["clock"] > 0))
         return self[places[np.argsort(self.meta["clock"][places])[-count:]]]
+
+    def kept_at(self, clocks: Ints) -> Objects:
+        """The kept fields of the rows with these clocks, where they are still here."""
+        kept = np.empty(len(clocks), object)
+        theirs, ours = np.nonzero(clocks[:, None] == self.meta["clock"])
+        kept[theirs] = self.kept[ours]
+        return kept
 
     def forget(self, ids: Collection[str]) -> None:
         gone = [

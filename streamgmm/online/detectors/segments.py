@@ -6,14 +6,19 @@ from typing import Annotated
 
 import numpy as np
 
-from streamgmm.online.block import Floats, Ints, Records
+from streamgmm.online.block import Floats, Records
 from streamgmm.online.detectors.rates import SHIFT, TEST, TESTS, WHOLE
 from streamgmm.online.detectors.settings import DETECTION
 
 POOLED = "(other)"
 """The name of all segments beyond the limit, which are tested as one."""
 
-_VECTORS = 4  # for each segment
+# Each segment's vectors, as positions in `Segments.vectors`.
+SUMS = 0  # of the residuals in the present step
+USUAL = 1  # their running mean over the earlier steps
+OFFSET = 2  # of an open shift
+FOLLOWED = 3  # the row whose copies `STUCK` counts
+_VECTORS = 4
 
 SEGMENT = np.dtype(
     [
@@ -36,9 +41,7 @@ class Segments:
     names: list[str | None] = field(default_factory=lambda: [None])  # any later `None` is a free position
     table: Annotated[Records, SEGMENT] = field(default_factory=lambda: np.zeros(1, SEGMENT))
     flat_tests: Annotated[Records, TEST] = field(default_factory=lambda: np.zeros(TESTS, TEST))
-    vectors: Floats = field(
-        default_factory=lambda: np.zeros((_VECTORS, 1, 0))
-    )  # see `sums` and the next three
+    vectors: Floats = field(default_factory=lambda: np.zeros((_VECTORS, 1, 0)))  # (4, S, D)
 
     def __post_init__(self) -> None:
         self._positions: dict[str | None, int] = {name: at for at, name in enumerate(self.names)}
@@ -49,31 +52,14 @@ class Segments:
         """(S, TESTS), as a view."""
         return self.flat_tests.reshape(-1, TESTS)
 
-    @property
-    def sums(self) -> Floats:
-        """(S, D): of the residuals in the present step."""
-        return np.asarray(self.vectors[0])
-
-    @property
-    def usual(self) -> Floats:
-        """(S, D): the running mean of the residuals in earlier steps."""
-        return np.asarray(self.vectors[1])
-
-    @property
-    def offsets(self) -> Floats:
-        """(S, D): of an open shift."""
-        return np.asarray(self.vectors[2])
-
-    @property
-    def followed(self) -> Floats:
-        """(S, D): the row whose copies `STUCK` counts."""
-        return np.asarray(self.vectors[3])
-
-    def positions(self, names: Sequence[str | None]) -> Ints:
+    def positions(self, names: Sequence[str | None]) -> list[int]:
         """A new name takes a free position, while there is one."""
         known = self._positions
-        new = {name: self._add(name) for name in dict.fromkeys(names) if name not in known}
-        return np.fromiter(map((known | new if new else known).__getitem__, names), np.int64, len(names))
+        try:
+            return [known[name] for name in names]
+        except KeyError:
+            new = {name: self._add(name) for name in dict.fromkeys(names) if name not in known}
+            return [new.get(name) or known[name] for name in names]
 
     def make_room(self, features: int) -> None:
         """For vectors of all segments, before rows are tested."""
@@ -93,7 +79,7 @@ class Segments:
 
     def restart_steps(self) -> None:
         """Drop the followed rows and the present steps' sums, from which a row could be read back."""
-        self.followed[:] = self.sums[:] = self.table["squares"] = self.tests["trials"][:, SHIFT] = 0
+        self.vectors[[SUMS, FOLLOWED]] = self.table["squares"] = self.tests["trials"][:, SHIFT] = 0
 
     def whole_only(self) -> "Segments":
         whole = Segments([None], self.table[:1].copy(), self.tests[WHOLE].copy(), self.vectors[:, :1].copy())

@@ -8,29 +8,42 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from streamgmm.mixture.compiling import compiled
-from streamgmm.online.block import Floats, Mask, Records
-from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
-from streamgmm.online.detectors.segments import Segments
+from streamgmm.mixture.compiling import compiled, inner
+from streamgmm.online.block import Floats, Ints, Records
+from streamgmm.online.detectors.rates import (
+    BAD,
+    CHANGE,
+    FLOOD,
+    OUTLIERS,
+    REMEMBERED,
+    SHIFT,
+    STRAYS,
+    STUCK,
+    WHOLE,
+)
+from streamgmm.online.detectors.segments import FOLLOWED, SUMS, USUAL
 from streamgmm.online.detectors.settings import Sequential
 
+Vectors = NDArray[Any]  # in the model's precision
 
-class Rows(NamedTuple):
-    x: NDArray[Any]  # (n, D)
-    meta: Records  # the loop fills in `trials`, `hits` and `troubled`, and makes near-copies repeats
-    muted: Mask
-    popular: Mask  # copies of a vector that is known to be common
+
+class Ring(NamedTuple):
+    """The numbers of a `Recent`."""
+
+    x: Vectors
+    meta: Records
+    added: int
 
 
 class Model(NamedTuple):
-    means: NDArray[Any]  # (K, D)
-    weights: NDArray[Any]  # (D,), of the squared differences
+    means: Vectors  # (K, D)
+    weights: Vectors  # (D,), of the squared differences
     rules: Records  # (2, TESTS)
+    muted: Ints  # IDs of clusters
+    popular: Ints  # fingerprints of vectors that are known to be common
 
 
 class Context(NamedTuple):
-    """It holds no array, so passing it on costs no reference counting."""
-
     near_copy: float  # the squared distance within which two rows are one vector
     false_alarm_rate: float
     outlier_p_value: float
@@ -41,18 +54,14 @@ class Context(NamedTuple):
 
 
 class Tables(NamedTuple):
+    """Those of `Segments`."""
+
     tests: Records  # (S, TESTS)
     segments: Records  # (S,)
-    sums: Floats  # (S, D): of the residuals in the present step
-    usual: Floats  # (S, D): their running mean over the earlier steps
-    followed: Floats  # (S, D): the row whose copies `STUCK` counts
+    vectors: Floats  # (4, S, D)
 
 
-def tables_of(segments: Segments) -> Tables:
-    return Tables(segments.tests, segments.table, segments.sums, segments.usual, segments.followed)
-
-
-@compiled
+@inner
 def _normal_rate(test: Any, rule: Any, limits: Sequential) -> float:
     """With no history it is high, so that a new segment's first rows are no incident."""
     most = limits.max_normal if test["accepted"] else rule["most_normal"]
@@ -60,7 +69,7 @@ def _normal_rate(test: Any, rule: Any, limits: Sequential) -> float:
     return float(max(min(usual, most), rule["least_normal"]))
 
 
-@compiled
+@inner
 def _log_ratio(test: Any, rule: Any, hit: bool, limits: Sequential) -> float:
     """One trial's evidence that the test should open its incident, or resolve it."""
     normal = _normal_rate(test, rule, limits)
@@ -74,7 +83,7 @@ def _log_ratio(test: Any, rule: Any, hit: bool, limits: Sequential) -> float:
     return math.log(other / now if hit else (1 - other) / (1 - now))
 
 
-@compiled
+@inner
 def restart(test: Any, is_usual: bool, limits: Sequential) -> None:
     """Drop the evidence. Its trials go to the open incident, or to the history if they were usual."""
     if test["open"]:
@@ -89,7 +98,7 @@ def restart(test: Any, is_usual: bool, limits: Sequential) -> None:
     test["evidence"] = test["hits"] = test["trials"] = 0
 
 
-@compiled
+@inner
 def _weigh(test: Any, rule: Any, hit: bool, row: Any, is_usual: bool, limits: Sequential) -> bool:
     """Add one trial. Returns whether the evidence has reached the threshold."""
     evidence, ceiling, clock = test["evidence"], limits.max_step, row["clock"]
@@ -118,7 +127,12 @@ def _weigh(test: Any, rule: Any, hit: bool, row: Any, is_usual: bool, limits: Se
     return bool(test["evidence"] >= limits.threshold)
 
 
-@compiled
+@inner
+def _counts_copies(kind: int) -> bool:
+    return STUCK <= kind <= FLOOD
+
+
+@inner
 def _is_trial(
     kind: int, row: Any, is_muted: bool, is_paused: bool, is_changed: bool, calibrated: bool
 ) -> bool:
@@ -126,13 +140,11 @@ def _is_trial(
         return kind == BAD
     if kind == CHANGE:
         return bool(row["fresh"] and (is_changed or not is_paused))
-    return not is_paused and bool(kind in (STUCK, FLOOD) or (row["fresh"] and not is_muted))
+    return not is_paused and bool(_counts_copies(kind) or (row["fresh"] and not is_muted))
 
 
-@compiled
-def _match_followed(
-    row: Any, x: NDArray[Any], test: Any, followed: Floats, weights: NDArray[Any], most: float
-) -> None:
+@inner
+def _match_followed(row: Any, x: Vectors, test: Any, followed: Floats, weights: Vectors, most: float) -> None:
     """Make a row a copy of the followed one if it differs by less than `most`, as by an embedder's noise."""
     distance = 0.0
     for feature in range(len(x)):
@@ -142,14 +154,7 @@ def _match_followed(
     row["fingerprint"], row["fresh"], row["hits"] = test["vector"], False, 1 << STUCK
 
 
-@compiled
-def _follow(x: NDArray[Any], test: Any, followed: Floats) -> None:
-    """The test's evidence has begun with this row. That of a recovery begins with any other."""
-    for feature in range(0 if test["open"] else len(x)):
-        followed[feature] = x[feature]
-
-
-@compiled
+@inner
 def _is_copy(kind: int, test: Any, row: Any, is_flagged: bool) -> bool:
     """Of the vector that this test follows. With no evidence, it starts to follow any suitable row."""
     if test["evidence"] > 0 or test["open"]:
@@ -161,10 +166,10 @@ def _is_copy(kind: int, test: Any, row: Any, is_flagged: bool) -> bool:
     return bool(is_flagged or (row["fresh"] and row["explained_since"] > 0))  # near-copies look like a topic
 
 
-@compiled
+@inner
 def _is_hit(kind: int, test: Any, row: Any, is_excused: bool, context: Context) -> bool:
     is_flagged = row["p_value"] <= context.false_alarm_rate
-    if kind in (STUCK, FLOOD):
+    if _counts_copies(kind):
         return not is_excused and _is_copy(kind, test, row, is_flagged)
     is_outlier = row["p_value"] <= context.outlier_p_value
     if kind == CHANGE:
@@ -173,12 +178,12 @@ def _is_hit(kind: int, test: Any, row: Any, is_excused: bool, context: Context) 
     return bool(row["bad"] if kind == BAD else is_flagged if kind == STRAYS else is_outlier)
 
 
-@compiled
+@inner
 def _is_troubled(test: Any, limits: Sequential) -> bool:
     return bool(test["open"] or test["evidence"] > limits.warning)
 
 
-@compiled
+@inner
 def _count(
     kind: int,
     row: Any,
@@ -206,18 +211,49 @@ def _count(
     return is_due
 
 
-@compiled
-def has_moved(tables: Tables, segment: int, weights: NDArray[Any], limits: Sequential) -> bool:
-    """Whether the mean residual of the present step is far from that of the steps before."""
-    rows, gap = tables.tests[segment, SHIFT]["trials"], 0.0
-    for feature in range(len(weights)):
-        difference = tables.sums[segment, feature] / rows - tables.usual[segment, feature]
-        gap += weights[feature] * difference * difference
-    return bool(gap > (limits.least_move + 1 / rows) * tables.segments[segment]["squares"] / rows)
+@inner
+def _is_among(value: int, values: Ints) -> bool:
+    found = False
+    for at in range(len(values)):
+        found |= values[at] == value
+    return found
 
 
-@compiled
-def _add_residual(x: NDArray[Any], mean: NDArray[Any], weights: NDArray[Any], sums: Floats) -> float:
+@inner
+def _test_rates(
+    x: Vectors, row: Any, tables: Tables, model: Model, context: Context, limits: Sequential
+) -> bool:
+    """Count a row for each test of which it is a trial. Returns whether one of them is to decide."""
+    tests, followed, segment, is_due = tables.tests, tables.vectors[FOLLOWED], row["segment"], False
+    owners = range(0, segment + 1, segment + (segment == WHOLE))  # the whole stream, and then any segment
+    for owner in owners:
+        stuck = tests[owner, STUCK]
+        if row["fresh"] and (stuck["evidence"] > 0 or stuck["open"]):
+            _match_followed(row, x, stuck, followed[owner], model.weights, context.near_copy)
+    is_changed = tests[WHOLE, CHANGE]["open"]
+    is_paused = is_changed or tests[WHOLE, SHIFT]["open"] or tests[segment, SHIFT]["open"]
+    is_muted = _is_among(row["cluster_id"], model.muted)
+    is_excused = is_muted or _is_among(row["fingerprint"], model.popular)
+    for kind in range(SHIFT):
+        if _is_trial(kind, row, is_muted, is_paused, is_changed, context.calibrated):
+            is_due |= _count(kind, row, is_excused, tests, model.rules, context, limits)
+    for owner in owners:
+        stuck = tests[owner, STUCK]
+        if stuck["onset"] == row["clock"] and stuck["evidence"] > 0 and not stuck["open"]:
+            for feature in range(len(x)):
+                followed[owner, feature] = x[feature]
+    row["troubled"] = segment != WHOLE and _is_troubled(tests[segment, OUTLIERS], limits)
+    return is_due
+
+
+@inner
+def exceeds_chance(gap: float, squares: float, rows: float, limits: Sequential) -> bool:
+    """Given the squared distance of a step's mean residual from the usual one, and its rows' own squares."""
+    return gap > (limits.least_move + 1 / rows) * squares / rows
+
+
+@inner
+def _add_residual(x: Vectors, mean: Vectors, weights: Vectors, sums: Floats) -> float:
     """Returns its squared length."""
     squares = weights.dtype.type(0)
     for feature in range(len(x)):
@@ -227,52 +263,79 @@ def _add_residual(x: NDArray[Any], mean: NDArray[Any], weights: NDArray[Any], su
     return float(squares)
 
 
-@compiled
-def _end_step(segment: int, tables: Tables, weights: NDArray[Any], limits: Sequential) -> bool:
-    """Start the next step. Returns whether the rows of this one are to be examined for a shift."""
-    test, entry = tables.tests[segment, SHIFT], tables.segments[segment]
-    is_first = segment != WHOLE and entry["steps"] == 0  # a segment may always have lain to one side
-    is_suspect = test["open"] or test["evidence"] > 0
-    entry["moved"] = not is_first and has_moved(tables, segment, weights, limits)
-    gain = 1 if is_first else 0 if is_suspect else 1 / limits.usual_steps
+@inner
+def _end_step(
+    test: Any, entry: Any, sums: Floats, usual: Floats, weights: Vectors, is_first: bool, limits: Sequential
+) -> None:
+    """Note whether the rows of this step are to be examined for a shift, and start the next."""
+    rows, gap, is_suspect = test["trials"], 0.0, test["open"] or test["evidence"] > 0
+    gain = 1.0 if is_first else 0.0 if is_suspect else 1 / limits.usual_steps
     for feature in range(len(weights)):
-        mean = tables.sums[segment, feature] / test["trials"]
-        tables.usual[segment, feature] += gain * (mean - tables.usual[segment, feature])
-        tables.sums[segment, feature] = 0
+        difference = sums[feature] / rows - usual[feature]
+        gap += weights[feature] * difference * difference
+        usual[feature] += gain * difference
+        sums[feature] = 0
+    entry["moved"] = not is_first and exceeds_chance(gap, entry["squares"], rows, limits)
+    entry["due"] = entry["moved"] or is_suspect
     test["trials"] = entry["squares"] = 0
     entry["steps"] += 1
-    entry["due"] = entry["moved"] or is_suspect
+
+
+@inner
+def _test_shift(x: Vectors, row: Any, owner: int, tables: Tables, model: Model, limits: Sequential) -> bool:
+    """Add a row to the present step of `owner`. Returns whether that is now to be examined."""
+    test, entry, sums = tables.tests[owner, SHIFT], tables.segments[owner], tables.vectors[SUMS, owner]
+    entry["squares"] += _add_residual(x, model.means[row["cluster"]], model.weights, sums)
+    test["trials"] += 1
+    is_first = owner != WHOLE and entry["steps"] == 0  # a segment may always have lain to one side
+    if test["trials"] >= (limits.first_step_rows if is_first else limits.step_rows):
+        _end_step(test, entry, sums, tables.vectors[USUAL, owner], model.weights, is_first, limits)
     return bool(entry["due"])
 
 
+@inner
+def _put(x: Vectors, row: Any, ring: Ring, earlier: int) -> None:
+    """After so many `earlier` rows of this run."""
+    place = (ring.added + earlier) % len(ring.meta)
+    ring.meta[place] = row
+    target = ring.x[place]
+    for feature in range(len(x)):
+        target[feature] = x[feature]
+
+
 @compiled
-def run(start: int, rows: Rows, tables: Tables, model: Model, context: Context, limits: Sequential) -> int:
-    """Take rows from `start` on. Returns the first at which a test is to decide, or else their number."""
-    (x, meta, muted, popular), (means, weights, rules) = rows, model
-    tests, segments, sums, _, followed = tables
-    is_changed, is_shifted = tests[WHOLE, CHANGE]["open"], tests[WHOLE, SHIFT]["open"]
+def run(
+    x: Vectors,
+    meta: Records,
+    start: int,
+    window: Ring,
+    hits: Ring,
+    tables: Tables,
+    model: Model,
+    context: Context,
+    limits: Sequential,
+) -> tuple[int, int, bool]:
+    """Take rows from `start` on, up to the first at which a test is to decide, and put them in the rings.
+
+    It fills in their `trials`, `hits` and `troubled`, and makes near-copies repeats. Returns where it has
+    stopped, how many rows went to `hits`, and whether a test is to decide.
+    """
+    tests, hit_count = tables.tests, 0
+    tests_shift = context.tests_shift and not tests[WHOLE, CHANGE]["open"]
+    is_shifted = tests[WHOLE, SHIFT]["open"]
     for i in range(start, len(meta)):
-        row, is_due = meta[i], False
-        segment = row["segment"]
-        is_paused = is_changed or is_shifted or tests[segment, SHIFT]["open"]
-        owners = range(0, segment + 1, max(segment, 1))  # the whole stream, and the segment if there is one
-        for owner in owners:
-            if row["fresh"] and (tests[owner, STUCK]["evidence"] > 0 or tests[owner, STUCK]["open"]):
-                _match_followed(row, x[i], tests[owner, STUCK], followed[owner], weights, context.near_copy)
-        for kind in range(SHIFT):
-            if _is_trial(kind, row, muted[i], is_paused, is_changed, context.calibrated):
-                is_due |= _count(kind, row, muted[i] or popular[i], tests, rules, context, limits)
-        for owner in owners:
-            if tests[owner, STUCK]["onset"] == row["clock"] and tests[owner, STUCK]["evidence"] > 0:
-                _follow(x[i], tests[owner, STUCK], followed[owner])
-            is_watched = is_shifted or not is_paused if owner == WHOLE else not is_shifted
-            if context.tests_shift and row["fresh"] and is_watched and not is_changed:
-                segments[owner]["squares"] += _add_residual(x[i], means[row["cluster"]], weights, sums[owner])
-                tests[owner, SHIFT]["trials"] += 1
-                if tests[owner, SHIFT]["trials"] == limits.step_rows:
-                    is_due |= _end_step(owner, tables, weights, limits)
-        segments[segment]["last_seen"] = row["clock"]
-        row["troubled"] = segment != WHOLE and _is_troubled(tests[segment, OUTLIERS], limits)
+        row, segment = meta[i], meta[i]["segment"]
+        is_due = _test_rates(x[i], row, tables, model, context, limits)
+        if tests_shift and row["fresh"]:
+            if is_shifted or not tests[segment, SHIFT]["open"]:
+                is_due |= _test_shift(x[i], row, WHOLE, tables, model, limits)
+            if segment != WHOLE and not is_shifted:
+                is_due |= _test_shift(x[i], row, segment, tables, model, limits)
+        tables.segments[segment]["last_seen"] = row["clock"]
+        _put(x[i], row, window, i - start)
+        if row["hits"] & REMEMBERED:
+            _put(x[i], row, hits, hit_count)
+            hit_count += 1
         if is_due:
-            return i
-    return len(meta)
+            return i + 1, hit_count, True
+    return len(meta), hit_count, False

@@ -96,6 +96,7 @@ class Sequential(NamedTuple):
     usual_trials: int = 16_384  # trials behind a usual rate; one of 1% is then known within a tenth
     max_usual_hits: int = 12  # hits before the evidence is back at zero; chance seldom gives more
     step_rows: int = 64  # rows whose residuals are averaged; chance then adds 1/64 of their square
+    first_step_rows: int = 16  # rows that tell where a new segment usually lies; a shift may follow soon
     usual_steps: int = 8  # steps behind the usual mean residual; so slow drift is no jump
     least_move: float = 0.03  # of a squared residual; below `shift_size`, as the usual mean follows a shift
 

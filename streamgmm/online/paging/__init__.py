@@ -3,6 +3,9 @@
 The submodules import Numba, which is slow, so they are imported when the first rows are tested.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
 from streamgmm.online import lifecycle
@@ -30,12 +33,20 @@ def observe(batch: Incoming, part: Part, block: Block, calibrated: bool = True) 
 
     Those that an incident keeps from being learned are no longer `fresh` afterwards.
     """
+    meta = block.meta
+    meta["cluster_id"] = batch.result.cluster_id[part]
+    has_kept = bool(batch.fields.kept)
+    kept = Kept.of_rows(batch.fields.take(part).kept, len(meta)) if has_kept else np.empty(len(meta), object)
+    rows = Recent(np.ascontiguousarray(block.x.numpy(force=True)), meta, block.ids, block.texts, kept)
+    return _loop()(batch.model, rows, calibrated)
+
+
+@cache
+def _loop() -> Callable[[State, Recent, bool], list[Alert]]:
+    """Even an import that is done already would take a tenth of the time for one row."""
     from streamgmm.online.paging import loop
 
-    block.meta["cluster_id"] = batch.result.cluster_id[part]
-    kept = Kept.of_rows(batch.fields.take(part).kept if batch.fields.kept else {}, len(block))
-    rows = Recent(block.x.cpu().contiguous().numpy(), block.meta, block.ids, block.texts, kept)
-    return loop.run(batch.model, rows, calibrated)
+    return loop.run
 
 
 def check(state: State) -> list[Alert]:

@@ -7,6 +7,7 @@ from streamgmm.online.block import Records, on_device
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
+from streamgmm.online.detectors.segments import FOLLOWED
 from streamgmm.online.detectors.sequential import restart
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.discovery.memory import FREE
@@ -36,7 +37,8 @@ def decide(state: State, owner: int, kind: int) -> list[Alert]:
         if segment != owner:
             theirs["vector"], theirs["onset"] = test["vector"], test["onset"]
             if kind == STUCK:
-                state.detectors.segments.followed[segment] = state.detectors.segments.followed[owner]
+                followed = state.detectors.segments.vectors[FOLLOWED]
+                followed[segment] = followed[owner]
             theirs["hits"], theirs["trials"] = counts.of_segment(segment)
             theirs["affected"] = theirs["hits"]
         if segment in verdict.faulty:

@@ -7,7 +7,8 @@ import numpy as np
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.rates import CHANGE, OUTLIERS, SHIFT, STRAYS, WHOLE
 from streamgmm.online.detectors.recent import Recent
-from streamgmm.online.detectors.sequential import has_moved, tables_of
+from streamgmm.online.detectors.segments import OFFSET, SUMS, USUAL
+from streamgmm.online.detectors.sequential import exceeds_chance
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.detectors.shift import Shift, effective_count
 from streamgmm.online.paging.outcomes import dismiss, open_incident, resolve_incident
@@ -24,7 +25,7 @@ def examine_step(state: State, segment: int) -> list[Alert]:
         test["evidence"] = 0
         return []
     if test["open"]:
-        differs = shift.share_of(segments.offsets[segment]) < DETECTION.shift_left
+        differs = shift.share_of(segments.vectors[OFFSET, segment]) < DETECTION.shift_left
         differs |= segment != WHOLE and not shift.is_real(state.geometry)  # it may have been a passing story
         test["affected"] += 0 if differs else SEQUENTIAL.step_rows
     else:
@@ -39,15 +40,23 @@ def examine_step(state: State, segment: int) -> list[Alert]:
 
 def is_likely(state: State, segment: int) -> bool:
     """Whether a shift is likely to open within the next steps."""
-    segments, weights = state.detectors.segments, state.geometry.weights.cpu().numpy()
+    segments = state.detectors.segments
     test, entry = segments.tests[segment, SHIFT], segments.table[segment]
     if test["open"] or test["evidence"]:
         return not test["open"]
     can_tell = test["trials"] >= DETECTION.min_shift_rows / 2 and (segment == WHOLE or entry["steps"])
-    if not (entry["moved"] or (can_tell and has_moved(tables_of(segments), segment, weights, SEQUENTIAL))):
+    if not (entry["moved"] or (can_tell and _is_moving(state, segment))):
         return False
     shift = _shift_of(state, _latest(state, segment, DETECTION.min_shift_rows))
     return shift is not None and _is_real(state, segment, shift)
+
+
+def _is_moving(state: State, segment: int) -> bool:
+    """Whether the mean residual of the step so far is far from that of the steps before."""
+    segments = state.detectors.segments
+    rows, vectors = segments.tests["trials"][segment, SHIFT], segments.vectors[:, segment]
+    gap = np.square(vectors[SUMS] / rows - vectors[USUAL]) @ state.geometry.host_weights
+    return exceeds_chance(gap, segments.table["squares"][segment], rows, SEQUENTIAL)
 
 
 def _latest(state: State, segment: int, count: int) -> Recent:
@@ -75,7 +84,7 @@ def _is_real(state: State, segment: int, shift: Shift) -> bool:
 
 def _share_of_usual(state: State, segment: int, shift: Shift) -> float:
     """How much of the offset the segment's usual mean residual has."""
-    return replace(shift, offset=state.detectors.segments.usual[segment]).share_of(shift.offset)
+    return replace(shift, offset=state.detectors.segments.vectors[USUAL, segment]).share_of(shift.offset)
 
 
 def _is_anothers(state: State, segment: int) -> bool:
@@ -91,7 +100,7 @@ def _open(state: State, segment: int, shift: Shift) -> list[Alert]:
     paged = detectors.close(segment, STRAYS)
     detectors.close(segment, OUTLIERS)
     alerts = open_incident(state, segment, SHIFT, rows, rows)
-    detectors.segments.offsets[segment] = shift.offset
+    detectors.segments.vectors[OFFSET, segment] = shift.offset
     detectors.segments.tests["evidence"][segment, SHIFT] = 0
     dismiss(state, (WHOLE,), CHANGE)
     if paged:
