@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture import kernels
-from streamgmm.mixture.families import Gaussians, LowRank
+from streamgmm.mixture.families import Gaussians, LowRank, Uncorrelated
+from streamgmm.mixture.grouping import worth_a_loop
 from streamgmm.mixture.linalg import even_spans, spans, squared_distances
-from streamgmm.mixture.moments import BITS_FOR_A_COST, LOWEST_LOG_ODDS, expect_densely
+from streamgmm.mixture.moments import BITS_FOR_A_COST, LOWEST_LOG_ODDS, expect_densely, expect_in_tiles
 from streamgmm.mixture.searching import positions_at_most, row_argmin, smallest
 from streamgmm.mixture.shortlist import Shortlist, prepare
 from streamgmm.mixture.statistics import Responsibilities, Statistics
@@ -218,6 +219,9 @@ def expect(
     """Add rows to the statistics as the mixture shares them out. Returns their total log-density."""
     if kernels.usable(x) and mixture.fused:
         log_density = mixture.fused.expect(statistics, x, weight).double()
+    elif isinstance(mixture.gaussians, Uncorrelated) and worth_a_loop(x, x.numel() * len(mixture)):
+        given = mixture.gaussians, mixture.normaliser, _margin(x.dtype)
+        log_density = expect_in_tiles(*given, statistics, x, weight).double()
     elif _better_dense(mixture, statistics, x):
         log_density = expect_densely(mixture.gaussians, mixture.normaliser, statistics, x, weight).double()
     else:

@@ -5,18 +5,23 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from streamgmm.mixture.linalg import spans
+from streamgmm.mixture.linalg import even_spans, spans
 
 _MAX_TILE_HEIGHT = 2048
-_PAIRS_FOR_A_THREAD = 4096  # at least, to pay for starting it
+_ITEMS_FOR_A_THREAD = 4096  # rows or pairs, at least, to pay for starting it
+_MIN_ROWS_FOR_A_LOOP = 256
+_MIN_PRODUCTS_FOR_A_LOOP = 1 << 26  # torch takes a few milliseconds for so many
 
 Ints = NDArray[np.int64]
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
 
 
 def _order(cluster: Ints) -> Ints:
@@ -27,13 +32,40 @@ def _order(cluster: Ints) -> Ints:
 def by_cluster(cluster: Ints, loop: Callable[[Ints], None]) -> None:
     """Run a compiled loop on the pairs' positions, sorted by cluster. Each cluster is left to one thread."""
     order = _order(cluster)
-    if (threads := min(torch.get_num_threads(), len(order) // _PAIRS_FOR_A_THREAD)) <= 1:
+    if (threads := _threads(len(order))) == 1:
         return loop(order)
     ordered = cluster[order]
     cuts = ordered.searchsorted(ordered[np.arange(1, threads) * len(order) // threads])
-    with ThreadPoolExecutor(threads) as pool:  # one that lasted would not survive a fork
-        list(pool.map(loop, np.split(order, cuts)))
+    _in_threads(loop, np.split(order, cuts))
     return None
+
+
+def by_rows(count: int, loop: Callable[[slice], _Result]) -> list[_Result]:
+    """Run a compiled loop on a span of the rows in each thread."""
+    return _in_threads(loop, list(even_spans(count, -(-count // _threads(count)))))
+
+
+def _threads(items: int) -> int:
+    return max(min(torch.get_num_threads(), items // _ITEMS_FOR_A_THREAD), 1)
+
+
+def _in_threads(loop: Callable[[_Part], _Result], parts: list[_Part]) -> list[_Result]:
+    if len(parts) == 1:
+        return [loop(parts[0])]
+    with ThreadPoolExecutor(len(parts) - 1) as pool:  # one that lasted would not survive a fork
+        others = pool.map(loop, parts[1:])
+        return [loop(parts[0]), *others]
+
+
+def worth_a_loop(x: Tensor, products: int) -> bool:
+    """Whether a compiled loop can take these rows, and so many products pay for loading it."""
+    large = len(x) >= _MIN_ROWS_FOR_A_LOOP and products >= _MIN_PRODUCTS_FOR_A_LOOP
+    return large and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+
+
+def arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
+    """For a compiled loop to read."""
+    return tuple(tensor.contiguous().numpy() for tensor in tensors)
 
 
 def _sorted(cluster: Tensor) -> tuple[Tensor, Tensor]:

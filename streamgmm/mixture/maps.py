@@ -6,13 +6,23 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.grouping import gather_rows, in_groups, in_tiles, padded
+from streamgmm.mixture.grouping import (
+    arrays,
+    by_cluster,
+    by_rows,
+    gather_rows,
+    in_groups,
+    in_tiles,
+    padded,
+    worth_a_loop,
+)
 from streamgmm.mixture.linalg import linear, packed, spans, squared_norms, tile_size
 
 _ROWS_IN_A_TILE = 1024  # enough to pay for oneDNN's repacking of a band
 _WIDTH_STEP = 16
 _TILES_TO_PACK_FOR = 3
 _MAX_PACKED_VALUES = 1 << 23  # as packing makes a copy
+_PAIRS_FOR_A_MAP = 16  # on average, at least, or most lanes of a compiled loop would be empty
 _LARGE_MAP = 1 << 15  # values; from here on, a product for each cluster is worth the cost of its call
 
 
@@ -29,6 +39,8 @@ class AffineMaps:
 
     def squared_norms(self, x: Tensor) -> Tensor:
         """(n, K), for rows (n, D). Differentiable in `x`."""
+        if self._suits_loops(x, len(x) * len(self.maps)):
+            return self._compiled_norms(x)
         norms, tiles, bands = x.new_empty(len(x), len(self.maps)), list(self.tiles(x)), self._bands
         if len(tiles) >= _TILES_TO_PACK_FOR and self.maps.numel() <= _MAX_PACKED_VALUES:
             bands = [(packed(weight, x[tiles[0]]), bias) for weight, bias in bands]
@@ -38,6 +50,8 @@ class AffineMaps:
 
     def squared_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
         """`squared_norms(x)[row, cluster]`, at a cost that follows the number of pairs."""
+        if self._suits_loops(x, len(row)) and len(row) >= _PAIRS_FOR_A_MAP * len(self.maps):
+            return self._compiled_norms_at(x, row, cluster)
         norms, row, most = x.new_empty(len(row) + 1), padded(row), tile_size(x) // x.shape[1]
         if self.maps[0].numel() >= _LARGE_MAP:
             for k, pairs in in_groups(cluster, max(most, _ROWS_IN_A_TILE)):
@@ -49,6 +63,25 @@ class AffineMaps:
                 maps, shifts = self.maps.index_select(0, owners), self.shifts[owners, None]
                 norms[pairs] = squared_norms(shifts.baddbmm(gather_rows(x, row.take(pairs)), maps.mT))
         return norms[:-1]
+
+    def _suits_loops(self, x: Tensor, pairs: int) -> bool:
+        return self._triangular and worth_a_loop(x, pairs * self.maps[0].numel())
+
+    def _compiled_norms(self, x: Tensor) -> Tensor:
+        from streamgmm.mixture.tile_loops import all_norms
+
+        norms = x.new_empty(len(x), len(self.maps))
+        rows, maps, shifts, out = arrays(x, self.maps, self.shifts, norms)
+        by_rows(len(x), lambda some: all_norms(rows[some], maps, shifts, out[some]))
+        return norms
+
+    def _compiled_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
+        from streamgmm.mixture.tile_loops import pair_norms
+
+        norms = x.new_empty(len(row))
+        given = arrays(row, cluster, x, self.maps, self.shifts, norms)
+        by_cluster(cluster.numpy(), lambda order: pair_norms(order, *given))
+        return norms
 
     def tiles(self, x: Tensor) -> Iterable[slice]:
         """Runs of rows whose images under one band make a tile."""

@@ -1,12 +1,13 @@
-"""An E-step for clusters that overlap, in the families whose statistics are linear in `[x * x, x]`.
+"""E-steps that make no list of responsibilities, for the families that keep no matrix for each cluster.
 
-When most responsibilities matter, one product with them all gives every cluster's raw moments at once.
+Their statistics are linear in `[x * x, x]`, so one product with all responsibilities gives their raw moments.
 """
 
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.families import Gaussians
+from streamgmm.mixture.families import Gaussians, Uncorrelated
+from streamgmm.mixture.grouping import arrays, by_rows
 from streamgmm.mixture.linalg import LOG2_E, add_outer_sum, powers_of, spans, tile_size
 from streamgmm.mixture.statistics import Statistics
 
@@ -19,45 +20,36 @@ def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
     return add_outer_sum(left.new_zeros(left.shape[1], right.shape[1]), left, right)
 
 
-def _raw_moments(resp: Tensor, powers: Tensor) -> Tensor:
-    """Sums of `[x * x, x, 1]`, (K, 2D + 1), for shares (n, K)."""
-    return torch.cat([_outer_sum(resp, powers), resp.sum(0)[:, None]], 1)
+def expect_in_tiles(
+    gaussians: Uncorrelated,
+    normaliser: Tensor,
+    margin: float,
+    statistics: Statistics,
+    x: Tensor,
+    weight: Tensor | None,
+) -> Tensor:
+    """As `expect_densely`, in one compiled loop that skips what is `margin` above each row's least cost."""
+    from streamgmm.mixture.tile_loops import expect_diagonal
 
-
-class _IllConditioned:
-    """The clusters that float32 cannot serve. Only the rows near them need float64."""
-
-    def __init__(self, gaussians: Gaussians, normaliser: Tensor) -> None:
-        origin_distance = gaussians.distances(torch.zeros_like(gaussians.means[:1]))[0]
-        self.index = (origin_distance > MAX_FLOAT32_DISTANCE * gaussians.means.shape[1]).nonzero()[:, 0]
-        self._exact, self._normaliser = gaussians[self.index].map(Tensor.double), normaliser[self.index]
-        self._near = BITS_FOR_A_COST * (origin_distance[self.index] / 8 + self._normaliser)
-
-    def correct(self, log_odds: Tensor, x: Tensor) -> Tensor | None:
-        """Redo the log-odds of the rows that are near, in place. Returns those rows as a column, if any."""
-        near = (log_odds.index_select(1, self.index) > self._near).any(1).nonzero()
-        if not len(near):
-            return None
-        costs = self._exact.distances(x[near[:, 0]].double()).clamp_min_(0) + self._normaliser
-        log_odds[near, self.index] = (BITS_FOR_A_COST * costs).to(log_odds.dtype)
-        return near
-
-    def take_moments(self, moments: Tensor, resp: Tensor, x: Tensor, near: Tensor) -> None:
-        """Move the near rows' shares out of `resp` and into `moments`."""
-        moments[self.index] += _raw_moments(
-            resp[near, self.index].double(), powers_of(x[near[:, 0]].double())
-        )
-        resp[near, self.index] = 0
+    precisions = (1 / gaussians.variances).view(len(gaussians), -1).expand_as(gaussians.means)
+    log_density, weight = x.new_empty(len(x)), x.new_ones(len(x)) if weight is None else weight.float()
+    rows, weights, out = arrays(x, weight, log_density)
+    given = arrays(gaussians.means, precisions, normaliser, statistics.origin)
+    for sums in by_rows(
+        len(x), lambda some: expect_diagonal(rows[some], weights[some], given, margin, out[some])
+    ):
+        for total, part in zip((statistics.count, statistics.first, statistics.square), sums, strict=True):
+            total += torch.from_numpy(part)
+    return log_density
 
 
 def expect_densely(
     gaussians: Gaussians, normaliser: Tensor, statistics: Statistics, x: Tensor, weight: Tensor | None
 ) -> Tensor:
     """Add rows (n, D) to the statistics, in place. Returns their log-densities (n,)."""
-    (clusters, features), ill_conditioned = statistics.origin.shape, _IllConditioned(gaussians, normaliser)
-    if len(ill_conditioned.index) and statistics.pooled is not None:  # their rows are in the pooled sums too
+    clusters, features = statistics.origin.shape
+    if gaussians.origin_distance > MAX_FLOAT32_DISTANCE * features:
         x, gaussians = x.double(), gaussians.map(Tensor.double)
-    mixed = len(ill_conditioned.index) > 0 and x.dtype != torch.float64
     moments = x.new_zeros(clusters, 2 * features + 1, dtype=torch.float64)
     pooled = None if statistics.pooled is None else moments.new_zeros(features, features)
     log_density, offset = x.new_empty(len(x)), BITS_FOR_A_COST * normaliser.to(x.dtype)
@@ -65,14 +57,11 @@ def expect_densely(
         chunk = x[rows]
         powers = powers_of(chunk)
         odds = gaussians.scaled_distances(powers, BITS_FOR_A_COST, offset)
-        near = ill_conditioned.correct(odds, chunk) if mixed else None
         peak = odds.amax(1, keepdim=True)
         total = odds.sub_(peak).clamp_min_(LOWEST_LOG_ODDS).exp2_().sum(1, keepdim=True)
         log_density[rows] = (peak + total.log2())[:, 0] / LOG2_E
         resp = odds.mul_(1 / total if weight is None else weight[rows, None] / total)
-        if near is not None:
-            ill_conditioned.take_moments(moments, resp, chunk, near)
-        moments += _raw_moments(resp, powers)
+        moments += torch.cat([_outer_sum(resp, powers), resp.sum(0)[:, None]], 1)
         if pooled is not None:
             pooled += _outer_sum(chunk if weight is None else chunk * weight[rows, None], chunk)
     add_about_origin(statistics, moments, pooled)

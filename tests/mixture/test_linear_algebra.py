@@ -63,8 +63,8 @@ def test_affine_maps_give_the_norms_of_the_images(clusters, height, width, rows)
 
 @pytest.mark.parametrize("rows", [3073, 3500])
 def test_packed_bands_give_the_same_norms_with_a_short_last_tile(rows):
-    maps, x = torch.randn(520, 9, 9).tril(), torch.randn(rows, 9)
-    got = AffineMaps(maps, torch.zeros(520, 9), triangular=True).squared_norms(x)
+    maps, x = torch.randn(520, 9, 9), torch.randn(rows, 9)
+    got = AffineMaps(maps, torch.zeros(520, 9)).squared_norms(x)
     wanted = torch.einsum("kmd,nd->nkm", maps.double(), x.double()).square().sum(2)
     torch.testing.assert_close(got.double(), wanted, rtol=1e-4, atol=1e-4)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from streamgmm.errors import InputError
 from streamgmm.mixture.families.base import Gaussians, Prior
 from streamgmm.mixture.families.screening import Screen, worth_screening
-from streamgmm.mixture.grouping import in_groups
+from streamgmm.mixture.grouping import arrays, by_cluster, in_groups, worth_a_loop
 from streamgmm.mixture.linalg import (
     add_outer_sum,
     allocate,
@@ -24,7 +24,8 @@ from streamgmm.mixture.maps import AffineMaps
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 
 _MAX_FEATURES_FOR_A_POOLED_PRIOR = 64  # wider rows are embeddings, which a sphere serves better
-_MIN_FEATURES_FOR_A_LOOP = 96  # from here on, one product keeps a CPU busy for longer than its call takes
+_MIN_FEATURES_FOR_A_PRODUCT = 96  # from here on, one for each cluster takes a CPU longer than its call does
+_PAIRS_FOR_A_MATRIX = 64  # on average, at least, to pay for mirroring its triangle
 
 
 def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tensor:
@@ -66,6 +67,21 @@ def colour_with(whitener: Tensor, white: Tensor) -> Tensor:
     return coloured.T
 
 
+def _add_compiled(origin: Tensor, first: Tensor, scatter: Tensor, x: Tensor, resp: Responsibilities) -> None:
+    from streamgmm.mixture.tile_loops import add_scatter
+
+    given = *arrays(resp.row, resp.cluster, resp.weight.float(), x, origin), first.numpy(), scatter.numpy()
+    by_cluster(resp.cluster.numpy(), lambda order: add_scatter(order, *given))
+
+
+def _add_in_groups(origin: Tensor, first: Tensor, scatter: Tensor, x: Tensor, resp: Responsibilities) -> None:
+    for k, pairs in in_groups(resp.cluster, max(tile_size(x) // x.shape[1], 1024)):
+        root = resp.weight.take(pairs).sqrt_()  # so that one matrix serves as both factors
+        scaled = x.index_select(0, resp.row.take(pairs)).sub_(origin[k]).mul_(root[:, None])
+        add_outer_sum(scatter[k], scaled, scaled)
+        first[k].addmv_(scaled.T, root)
+
+
 @dataclass(frozen=True, eq=False)
 class Full(Gaussians):
     whiteners: Tensor  # (K, D, D): inverses of the covariances' lower Cholesky factors
@@ -83,15 +99,16 @@ class Full(Gaussians):
 
     @classmethod
     def add_rows(cls, statistics: Statistics, x: Tensor, resp: Responsibilities) -> None:
-        if not x.is_cpu or x.shape[1] < _MIN_FEATURES_FOR_A_LOOP:
+        assert statistics.scatter is not None
+        if worth_a_loop(x, len(resp) * x.shape[1] ** 2) and len(resp) >= _PAIRS_FOR_A_MATRIX * len(
+            statistics
+        ):
+            _add_compiled(statistics.origin, statistics.first, statistics.scatter, x, resp)
+        elif x.is_cpu and x.shape[1] >= _MIN_FEATURES_FOR_A_PRODUCT:
+            _add_in_groups(statistics.origin, statistics.first, statistics.scatter, x, resp)
+        else:
             super().add_rows(statistics, x, resp)
             return
-        assert statistics.scatter is not None
-        for k, pairs in in_groups(resp.cluster, max(tile_size(x) // x.shape[1], 1024)):
-            root = resp.weight.take(pairs).sqrt_()  # so that one matrix serves as both factors
-            scaled = x.index_select(0, resp.row.take(pairs)).sub_(statistics.origin[k]).mul_(root[:, None])
-            add_outer_sum(statistics.scatter[k], scaled, scaled)
-            statistics.first[k].addmv_(scaled.T, root)
         statistics.square.copy_(statistics.scatter.diagonal(dim1=1, dim2=2))
 
     @staticmethod

@@ -1,0 +1,180 @@
+"""A SIMD vector of `LANES` float32 values, for loops that Numba compiles.
+
+Numba vectorises an innermost loop, but cannot keep a block of sums in registers across it, and that is where
+a matrix product gets its speed. These operations are plain LLVM, which maps them to any processor.
+
+Nothing here checks bounds. Numba's cache does not see a change to this file: delete `__pycache__` after one.
+"""
+
+# mypy: ignore-errors
+# Numba reads the signature of an intrinsic, which is not that of its callers.
+
+import operator
+from collections.abc import Callable
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+
+def _lanes() -> int:
+    """As many as let three vectors of sums, and their operands, stay in the registers."""
+    features = numba.config.CPU_FEATURES
+    features = binding.get_host_cpu_features().flatten() if features is None else features
+    return 64 if "+avx512f" in features else 32
+
+
+LANES = _lanes()
+
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+
+
+class _Vector(types.Type):
+    pass
+
+
+_VECTOR = _Vector(f"float32x{LANES}")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager, numba_type):
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _operation(result: types.Type, build: Callable[..., ir.Value], *operands: types.Type):
+    """What an intrinsic returns, for an operation on vectors. A number stands for a vector of its copies."""
+
+    def generate(context, builder, signature, values):
+        def as_vector(value, kind):
+            if kind == _VECTOR:
+                return value
+            number = context.cast(builder, value, kind, types.float32)
+            first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, _INTS(None))
+
+        return build(builder, *map(as_vector, values, signature.args))
+
+    return result(*operands), generate
+
+
+def _call(builder, name: str, *values, result=_FLOATS, **options):
+    kind = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, values, **options)
+
+
+def _address(context, builder, signature, values):
+    """Of `matrix[row, column]`, which are the first three values."""
+    matrix = context.make_array(signature.args[0])(context, builder, values[0])
+    place = [context.cast(builder, values[at], signature.args[at], types.intp) for at in (1, 2)]
+    item = cgutils.get_item_pointer(context, builder, signature.args[0], matrix, place)
+    return builder.bitcast(item, _FLOATS.as_pointer())
+
+
+def _holds_vectors(matrix: types.Type) -> bool:
+    return (matrix.dtype, matrix.ndim, matrix.layout) == (types.float32, 2, "C")
+
+
+@intrinsic
+def load(_, matrix, row, column):
+    """`matrix[row, column : column + LANES]`, of a contiguous float32 matrix."""
+
+    def generate(context, builder, signature, values):
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return (_VECTOR(matrix, row, column), generate) if _holds_vectors(matrix) else None
+
+
+@intrinsic
+def store(_, matrix, row, column, vector):
+    """The reverse of `load`."""
+
+    def generate(context, builder, signature, values):
+        builder.store(values[3], _address(context, builder, signature, values), align=4)
+
+    return (types.void(matrix, row, column, _VECTOR), generate) if _holds_vectors(matrix) else None
+
+
+@intrinsic
+def filled(_, number):
+    return _operation(_VECTOR, lambda builder, vector: vector, number)
+
+
+@intrinsic
+def fma(_, a, b, c):
+    """`a * b + c`, in one instruction where there is one."""
+    return _operation(_VECTOR, lambda builder, *values: _call(builder, "fmuladd", *values), a, b, c)
+
+
+@intrinsic
+def where_less(_, a, b, then, otherwise):
+    """`np.where(a < b, then, otherwise)`."""
+
+    def build(builder, a, b, then, otherwise):
+        return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+    return _operation(_VECTOR, build, a, b, then, otherwise)
+
+
+@intrinsic
+def total(_, vector):
+    def build(builder, vector):
+        zero = ir.FloatType()(0)
+        return _call(builder, "vector.reduce.fadd", zero, vector, result=zero.type, fastmath=("reassoc",))
+
+    return _operation(types.float32, build, vector)
+
+
+@intrinsic
+def positive_lanes(_, vector):
+    """A bit for each lane, which is set if it is above zero."""
+
+    def build(builder, vector):
+        bits = builder.bitcast(builder.fcmp_ordered(">", vector, _FLOATS(None)), ir.IntType(LANES))
+        return builder.zext(bits, ir.IntType(64))
+
+    return _operation(types.uint64, build, vector)
+
+
+@intrinsic
+def lowest_bit(_, bits):
+    """The position of the lowest bit that is set."""
+    return types.intp(types.uint64), lambda _, builder, __, bits: builder.cttz(bits[0], cgutils.true_bit)
+
+
+_EXP2_SERIES = [
+    0.6931471805599453**n / factorial for n, factorial in enumerate((1, 1, 2, 6, 24, 120, 720, 5040))
+]
+
+
+@intrinsic
+def exp2(_, vector):
+    """Of values from -125 to 125, to within float32's rounding."""
+
+    def build(builder, vector):
+        whole = _call(builder, "rint", vector)
+        rest, power = builder.fsub(vector, whole), _FLOATS(_EXP2_SERIES[-1])
+        for coefficient in _EXP2_SERIES[-2::-1]:
+            power = _call(builder, "fmuladd", power, rest, _FLOATS(coefficient))
+        exponent = builder.shl(builder.fptosi(whole, _INTS), _INTS(23))
+        return builder.bitcast(builder.add(builder.bitcast(power, _INTS), exponent), _FLOATS)
+
+    return _operation(_VECTOR, build, vector)
+
+
+def _define(operators: tuple[Callable[..., object], ...], instruction: Callable[..., ir.Value]) -> None:
+    @intrinsic
+    def apply(_, a, b):
+        return _operation(_VECTOR, instruction, a, b)
+
+    for each in operators:
+        overload(each)(lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None)
+
+
+_define((operator.add, operator.iadd), ir.IRBuilder.fadd)
+_define((operator.sub, operator.isub), ir.IRBuilder.fsub)
+_define((operator.mul, operator.imul), ir.IRBuilder.fmul)
+_define((operator.truediv,), ir.IRBuilder.fdiv)
