@@ -1,46 +1,64 @@
-"""The words that set each cluster's texts apart from the others'."""
+"""The words that set each cluster's texts apart from the others'.
 
+A learner asks for them at every alert, so this does without scikit-learn, which takes a second to import.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 
 # `\w` alone would cut words at the combining marks of Latin, Arabic and Indic scripts.
 _LETTER = r"[\w\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0dff]"
-_WORD = rf"(?<!{_LETTER})[^\W\d_]{_LETTER}+(?:['\u2019]\w+)?"
+_WORD = re.compile(rf"(?<!{_LETTER})[^\W\d_]{_LETTER}+(?:['\u2019]\w+)?")
 _LONGEST_WORD = 24
 _KEYWORDS = 4
-_STOP_WORDS = ENGLISH_STOP_WORDS | {"did", "does", "hello", "hey", "hi", "just", "thanks"}
-_STOP_WORD_WEIGHT = 0.2  # not zero: the list has "top", "bill" and "back", which can name a topic
 _LEAST_MERIT = 0.15  # as a share of the best word's
+_STOP_WORD_WEIGHT = 0.2  # not zero: "it", "who" and "may" can name a topic
+_FUNCTION_WORDS = """
+    about above across after again against all almost along already also although always am among an and
+    another any anyone anything are around as at back be became because become been before behind being below
+    between beyond both but by can cannot could did do does doing done down during each either else enough
+    etc even ever every everyone everything few find first for from further get give go had has have having
+    he hello her here hers herself hey hi him himself his how however if in into is it its itself just keep
+    last least less made many may me might mine more most much must my myself neither never next no none nor
+    not nothing now of off often on once one only onto or other others our ours out over own per please put
+    rather same see seem seems several she should show since so some someone something still such take than
+    thanks that the their them themselves then there these they this those though three through to together
+    too toward towards two under until up upon us very via was we well were what when where whether which
+    while who whom whose why will with within without would yet you your yours yourself
+"""
+_STOP_WORDS = frozenset(_FUNCTION_WORDS.split())
 
 
 class Vocabulary:
     """Which words each of some texts has. It gives keywords for any grouping of those texts."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        counter = CountVectorizer(token_pattern=_WORD, binary=True)
-        self._words, self._has_word = np.zeros(0, object), csr_array((len(texts), 0))
-        if any(map(counter.build_analyzer(), texts)):
-            self._has_word = csr_array(counter.fit_transform(texts))
-            self._words = counter.get_feature_names_out()
+        by_text = [set(_WORD.findall(text.lower())) for text in texts]
+        uses = list(chain.from_iterable(by_text))
+        self._words = sorted(word for word, count in Counter(uses).items() if count > 1)
         self._weights = np.array([_weight(word) for word in self._words], np.float64)
+        numbers = {word: number for number, word in enumerate(self._words)}
+        word = np.fromiter(map(numbers.get, uses, repeat(-1)), np.int64, len(uses))
+        text = np.repeat(np.arange(len(texts)), np.fromiter(map(len, by_text), np.int64))
+        self._text, self._word = text[word >= 0], word[word >= 0]  # one entry for each use of a word
 
     def keywords(self, cluster: NDArray[np.int64], clusters: int) -> list[list[str]]:
         """For each cluster, the words that many of its texts have and few others do, best first."""
-        texts = len(cluster)
-        membership = csr_array((np.ones(texts), (cluster, np.arange(texts))), (clusters, texts))
-        counts, sizes = csr_array(membership @ self._has_word), membership.sum(1)
-        everywhere, found = counts.sum(0) / max(texts, 1), []
-        for position in range(clusters):
-            own = slice(counts.indptr[position], counts.indptr[position + 1])
-            word, count = counts.indices[own], counts.data[own]
-            share = count / sizes[position]
-            merit = (count > 1) * self._weights[word] * share * np.log1p(share / everywhere[word])
-            best = np.lexsort((word, -merit))[:_KEYWORDS]
-            found.append(self._words[word[best[merit[best] > _LEAST_MERIT * merit.max(initial=0)]]].tolist())
+        pairs, counts = np.unique(cluster[self._text] * len(self._words) + self._word, return_counts=True)
+        owner, word = np.divmod(pairs[counts > 1], len(self._words))
+        share = counts[counts > 1] / np.bincount(cluster)[owner]
+        share_of_all = np.bincount(self._word)[word] / len(cluster)
+        merit = self._weights[word] * share * np.log1p(share / share_of_all)
+        order, found = np.lexsort((-merit, owner)), []
+        for own in np.split(order, np.searchsorted(owner, np.arange(1, clusters))):
+            best = own[:_KEYWORDS]
+            clear = best[merit[best] > _LEAST_MERIT * merit[best].max(initial=0)]
+            found.append([self._words[number] for number in word[clear]])
         return found
 
 
