@@ -4,7 +4,7 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from streamgmm.cli.inputs import field_options
 from streamgmm.cli.shared import LocalPath, hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import FieldNames
 from streamgmm.errors import InputError, OptionError
+
+if TYPE_CHECKING:
+    from streamgmm.report.survey import Survey
 
 log = logging.getLogger("streamgmm")
 
@@ -49,10 +52,11 @@ def report(
     stream_changes: dict[str, Any],
     device: str,
 ) -> None:
-    """Write an HTML page on the topics over time, what changed, and the incidents.
+    """Write an HTML page on what changed in the traffic.
 
-    MODEL is a model file or a state folder, even one that is in use. The page describes the traffic
-    that the model has had, or else INPUT, which is scored and never learned.
+    It shows topics over time, incidents and segments. MODEL is a model file or a state folder, even
+    one that is in use. The page describes the rows that the model has seen. With INPUT it describes
+    those rows instead, which are scored and never learned.
 
     \b
     Examples:
@@ -61,35 +65,42 @@ def report(
     """
     from streamgmm.connectors.files.listing import list_files
     from streamgmm.connectors.files.output import refuse_protected
-    from streamgmm.connectors.files.source import FileSource
     from streamgmm.pipeline.state import model_file
+    from streamgmm.report.since import Since
 
     files, model = list_files(inputs), model_file(model)
     refuse_protected(output, [*files, model])
     if not overwrite:
         refuse_other_content(output)
-
-    # A wrong path has been reported by now, without the wait for torch.
-    from streamgmm.online.model import Model
-    from streamgmm.pipeline import loop
-
-    loaded = Model.load(model, device)
-    loaded.stream = replace(loaded.stream, **stream_changes)
-
-    from streamgmm.report.page import render
-    from streamgmm.report.since import Since
-    from streamgmm.report.survey import Survey
-
     try:
         start = None if since is None else Since.parse(since)
-        survey = Survey(loaded) if files else Survey.of(loaded)
-        if files:
-            loop.score(FileSource(files, fields), survey, loaded)
-        page = render(survey, start)
+
+        # Most mistakes have been reported by now, without the wait for torch.
+        from streamgmm.report.page import render
+
+        page = render(_survey(model, files, fields, stream_changes, device), start)
     except OptionError as error:
         raise InputError(f"--{error}") from None
     write_page(output, page)
     log.info("wrote %s", output)
+
+
+def _survey(
+    path: Path, files: list[Path], fields: FieldNames, stream_changes: dict[str, Any], device: str
+) -> "Survey":
+    from streamgmm.online.model import Model
+    from streamgmm.report.survey import Survey
+
+    model = Model.load(path, device)
+    model.stream = replace(model.stream, **stream_changes)
+    if not files:
+        return Survey.of(model)
+
+    from streamgmm.connectors.files.source import FileSource
+    from streamgmm.pipeline import loop
+
+    loop.score(FileSource(files, fields), survey := Survey(model), model)
+    return survey
 
 
 def refuse_other_content(output: Path) -> None:

@@ -11,20 +11,8 @@ from streamgmm.online.buckets import DAY, HOUR, Width
 WEEK = 7 * DAY
 _A_MONDAY = 4 * DAY
 _MOST_TICKS = 8
-_MONTHS = (
-    "Jan",
-    "Feb",
-    "Mar",
-    "Apr",
-    "May",
-    "Jun",
-    "Jul",
-    "Aug",
-    "Sep",
-    "Oct",
-    "Nov",
-    "Dec",
-)  # in any locale
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+"""The page is in English, and `strftime` would follow the locale."""
 
 Ticks = list[tuple[float, str]]
 

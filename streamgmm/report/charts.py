@@ -72,9 +72,8 @@ class Chart:
 
     def across(self, place: float) -> float:
         """In percent of the chart's width."""
-        return round(
-            float(np.clip(100 * (place - self.edges[0]) / (self.edges[-1] - self.edges[0]), 0, 100)), 2
-        )
+        part = (place - self.edges[0]) / (self.edges[-1] - self.edges[0])
+        return round(100 * float(np.clip(part, 0, 1)), 2)
 
     def name_of(self, number: int) -> str:
         """Of a bin."""
@@ -100,15 +99,10 @@ class Chart:
         binned, ordinary = self.binned(counts), self.rows - self.anomalies
         # A share of very few rows is mostly chance, and would be the peak of every curve.
         shares = binned / np.maximum(ordinary, max(_SPARSE_BIN * np.median(self.rows[self.rows > 0]), 1))
-        peaks = shares.argmax(1).tolist()
+        peaks, whole = shares.argmax(1).tolist(), binned.round().astype(int).tolist()
         return [
-            Curve(
-                _area(share, share.max()),
-                rows.round().astype(int).tolist(),
-                peak,
-                rows[peak] / max(ordinary[peak], 1),
-            )
-            for rows, share, peak in zip(binned, shares, peaks, strict=True)
+            Curve(_area(shares[k], shares[k, peak]), whole[k], peak, binned[k, peak] / max(ordinary[peak], 1))
+            for k, peak in enumerate(peaks)
         ]
 
 

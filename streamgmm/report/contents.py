@@ -12,13 +12,15 @@ from streamgmm.online.clusters.registry import Retired
 from streamgmm.report import drawing
 from streamgmm.report.axes import Dates
 from streamgmm.report.charts import Chart, Curve
+from streamgmm.report.examples import Example
 from streamgmm.report.incidents import Incident, incidents, time_of
 from streamgmm.report.layout import lay_out, themes_of
 from streamgmm.report.peaks import peaks
-from streamgmm.report.profiles import Example, Group, Profile, Profiler
+from streamgmm.report.profiles import Group, Profile, Profiler
+from streamgmm.report.reservoir import STRANGEST_ROWS
 from streamgmm.report.segments import Segment, segments
 from streamgmm.report.since import Since
-from streamgmm.report.survey import STRANGEST_ROWS, Survey
+from streamgmm.report.survey import Survey
 from streamgmm.report.timeline import Timeline
 from streamgmm.report.trends import Comparison, too_many_anomalies
 from streamgmm.results import Alert
@@ -137,10 +139,8 @@ class Contents:
         clusters, units = self.survey.clusters, on_host(self.model.geometry.units)
         counts, means = chart.binned(chart.timeline.clusters.ordinary), clusters.means * units
         spreads = clusters.spreads(self.survey.remembered.sample, units)
-        found = peaks(
-            self._themes, counts, chart.rows - chart.anomalies, means - clusters.weights @ means, spreads
-        )
-        return list(islice(found, _ALL_PEAKS))
+        centred, totals = means - clusters.weights @ means, chart.rows - chart.anomalies
+        return list(islice(peaks(self._themes, counts, totals, centred, spreads), _ALL_PEAKS))
 
     def _moved(self, direction: int) -> list[Profile]:
         """Up (1) or down (-1). By the change in share, so that no small cluster leads by its ratio alone."""

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamgmm.online.block import Floats
+from streamgmm.report.examples import Example
 from streamgmm.report.layout import Map
-from streamgmm.report.profiles import Example, Profile
+from streamgmm.report.profiles import Profile
 
 WIDTH, HEIGHT = 1160, 640
 _MARGIN = 34  # room for a label
@@ -46,9 +47,8 @@ def draw(chart: Map, clusters: list[Profile], *, keep_proportions: bool) -> Draw
     middles, points = ((places - (low + high) / 2) * scale + size / 2 for places in (middles, points))
     (radii, angles), flagged = _stretched(chart, scale), chart.facts["flagged"]
     dots: dict[int, list[list[int]]] = defaultdict(list)
-    for k, dot in zip(
-        chart.facts["cluster"][~flagged].tolist(), points[~flagged].round().astype(int).tolist(), strict=True
-    ):
+    pixels = points[~flagged].round().astype(int).tolist()
+    for k, dot in zip(chart.facts["cluster"][~flagged].tolist(), pixels, strict=True):
         dots[k].append(dot)
     shapes = [
         Shape(clusters[k], _rounded(middles[at]), _rounded(radii[at]), angle, dots.pop(k, []))

@@ -1,13 +1,10 @@
 """Incidents, each from the alert that opened it and the one that ended it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from streamgmm.fields import to_times
-from streamgmm.online.block import plain_id
 from streamgmm.online.model import Model
-from streamgmm.report.profiles import Example
-from streamgmm.report.survey import MAX_TEXT, excerpt
+from streamgmm.report.examples import Example
 from streamgmm.results import INCIDENT_KINDS, Alert
 
 
@@ -30,13 +27,8 @@ class Incident:
 
     @property
     def samples(self) -> list[Example]:
-        samples: list[dict[str, Any]] = self.alert.samples or [{"id": id} for id in self.alert.examples]
-        return [
-            Example(
-                None if s.get("id") is None else str(plain_id(s["id"]))[:MAX_TEXT], excerpt(s.get("text"))
-            )
-            for s in samples
-        ]
+        samples = self.alert.samples or [{"id": row_id} for row_id in self.alert.examples]
+        return [Example.of_alert(sample) for sample in samples]
 
 
 def incidents(model: Model) -> list[Incident]:
@@ -47,9 +39,8 @@ def incidents(model: Model) -> list[Incident]:
     for key in opened | ended:
         first, last, is_open = opened.get(key), ended.get(key), key in open_keys
         until = model.rows_seen if is_open else last.row if last else None
-        found.append(
-            Incident(first, last, is_open, None if not first or until is None else until - first.row)
-        )
+        rows = until - first.row if first and until is not None else None
+        found.append(Incident(first, last, is_open, rows))
     return sorted(found, key=lambda incident: (not incident.is_open, -incident.alert.row))
 
 

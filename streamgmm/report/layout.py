@@ -15,7 +15,7 @@ from sklearn.manifold import TSNE
 from sklearn.utils.extmath import randomized_svd
 
 from streamgmm.online.block import Floats, Ints, Records, on_device, on_host
-from streamgmm.report.sample import Sample, threshold
+from streamgmm.report.sample import Sample, by_cluster, threshold
 from streamgmm.report.survey import Survey
 from streamgmm.report.themes import Themes
 
@@ -79,13 +79,14 @@ def lay_out(survey: Survey, themes: Themes | None = None) -> Map:
 def _rows_to_draw(survey: Survey) -> Sample:
     """Of each cluster as many as its share deserves, and some anomalies with the strangest among them."""
     rows, weights = survey.sample, survey.clusters.weights
-    rows = rows[np.argsort(-rows.facts["sampling_key"])]
-    ordinary, anomalies = rows[~rows.facts["flagged"]], rows[rows.facts["flagged"]]
+    order = np.argsort(-rows.facts["sampling_key"])
+    ordinary, anomalies = order[~rows.facts["flagged"][order]], order[rows.facts["flagged"][order]]
     quotas = (_DOTS * weights).astype(np.int64) + _MIN_DOTS_FOR_A_CLUSTER
-    chosen = [own[:quota] for own, quota in zip(ordinary.by_cluster(len(weights)), quotas, strict=True)]
+    members = by_cluster(rows.facts[ordinary], len(weights))
+    chosen = [ordinary[own[:quota]] for own, quota in zip(members, quotas, strict=True)]
     drawn = np.arange(len(anomalies)) < _ANOMALY_DOTS
-    drawn[np.argsort(-anomalies.facts["score"])[: _ANOMALY_DOTS // 10]] = True
-    return Sample.join([ordinary[np.concatenate(chosen)], anomalies[drawn]])
+    drawn[np.argsort(-rows.facts["score"][anomalies])[: _ANOMALY_DOTS // 10]] = True
+    return rows[np.concatenate([*chosen, anomalies[drawn]])]
 
 
 def _main_axes(deviations: Floats) -> Floats:
@@ -118,12 +119,12 @@ def _diagram(survey: Survey, rows: Sample, themes: Themes, units: Floats) -> Map
     scale = np.sqrt(_COVERED * _EXTENT.prod() / (np.pi * np.square(outer).sum()))
     theme_means = np.stack([means[theme == number].mean(0) for number in range(themes.count)])
     room = (_CLEARANCE if themes.are_clusters else 1) * scale * outer + _ROOM_FOR_LABELS
-    places = _push_apart(_neighbourly(theme_means * units), room)
+    places = _push_apart(_by_similarity(theme_means * units), room)
     centres, radii, own = places[theme] + scale * offsets, scale * radii, rows.facts["cluster"]
-    reaches = np.empty(len(rows))
-    for members in rows.by_cluster(len(means)):
-        reaches[members] = _reaches(rows.facts[members], threshold(survey.model))
-    points = centres[own] + (radii[own] * reaches)[:, None] * _bearings((rows.x - means[own]) * units)
+    distances = np.empty(len(rows))
+    for members in by_cluster(rows.facts, len(means)):
+        distances[members] = _distances(rows.facts[members], threshold(survey.model))
+    points = centres[own] + (radii[own] * distances)[:, None] * _directions((rows.x - means[own]) * units)
     circles = np.c_[places, scale * outer][: 0 if themes.are_clusters else None]
     shapes = np.arange(len(means)), centres, np.c_[radii, radii], np.zeros(len(means))
     return Map(*shapes, points, rows.facts, is_projection=False, themes=circles)
@@ -146,7 +147,7 @@ def _packed(radii: Floats) -> tuple[Floats, float]:
     return flat, float((np.linalg.norm(flat, axis=1) + radii).max())
 
 
-def _neighbourly(means: Floats) -> Floats:
+def _by_similarity(means: Floats) -> Floats:
     """Places (K, 2) that fill the extent, with similar means close together."""
     places = means - means.mean(0)
     if len(means) > 5 and places.any():
@@ -182,7 +183,7 @@ def _push_apart(centres: Floats, full_radii: Floats) -> Floats:
     return centres
 
 
-def _bearings(deviations: Floats) -> Floats:
+def _directions(deviations: Floats) -> Floats:
     """Unit vectors (n, 2), alike for rows that differ from their cluster's mean in the same way."""
     if not len(deviations):
         return np.zeros((0, 2))
@@ -192,7 +193,7 @@ def _bearings(deviations: Floats) -> Floats:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
-def _reaches(facts: Records, threshold: float) -> Floats:
+def _distances(facts: Records, threshold: float) -> Floats:
     """In radii: ordinary rows fill the circle in order of their scores, and anomalies lie just outside."""
     ranks = (facts["score"].argsort().argsort() + 0.5) / max((~facts["flagged"]).sum(), 1)
     excess = np.maximum(facts["score"] - threshold, 0)

@@ -11,7 +11,6 @@ from typing import Any
 
 import jinja2
 
-from streamgmm.fields import NO_FIELDS, Fields
 from streamgmm.online.alerts import percent
 from streamgmm.report import drawing
 from streamgmm.report.axes import Dates
@@ -40,24 +39,20 @@ def write_report(
     `since` is where the period starts: a date, a length such as "7d", or without times a row number.
     """
     start = None if since is None else Since.parse(since)
-    fields = NO_FIELDS if x is None else Fields.parse(len(x), times, segments)
-    Path(path).write_bytes(render(Survey.of(model, x, ids, texts, fields), start))
+    Path(path).write_bytes(render(Survey.of(model, x, ids, texts, times, segments), start))
 
 
 def render(survey: Survey, since: Since | None = None) -> bytes:
     script = "\n".join(map(_template, _SCRIPTS))
-    html = (
-        _environment()
-        .get_template("page.html")
-        .render(
-            page=Contents(survey, since),
-            map_size=(drawing.WIDTH, drawing.HEIGHT),
-            scores=Histogram.of(survey),
-            written=datetime.now(UTC),
-            style=_template("page.css"),
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    template = _environment().get_template("page.html")
+    html = template.render(
+        page=Contents(survey, since),
+        map_size=(drawing.WIDTH, drawing.HEIGHT),
+        scores=Histogram.of(survey),
+        written=datetime.now(UTC),
+        style=_template("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return html.encode(errors="replace")  # a text may hold half a surrogate pair
 

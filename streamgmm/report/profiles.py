@@ -6,31 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamgmm.keywords import Vocabulary
-from streamgmm.online.block import Floats, Ints, Mask, Records, plain_id
-from streamgmm.report.sample import Sample
-from streamgmm.report.survey import MAX_TEXT, Survey, excerpt
+from streamgmm.online.block import Floats, Ints, Mask, Records
+from streamgmm.report.examples import Example, has_text, typical_and_borderline
+from streamgmm.report.sample import Sample, by_cluster
+from streamgmm.report.survey import Survey
 from streamgmm.report.timeline import Timeline
 from streamgmm.report.trends import Comparison, Trend
 
-_EXAMPLES = 2
 _NAMES_FOR_A_GROUP = 2
-
-
-@dataclass(frozen=True)
-class Example:
-    id: str | None
-    text: str | None
-    score: float | None = None
-    time: float | None = None
-
-    @classmethod
-    def of(cls, facts: Records) -> "Example":
-        row_id = None if facts["id"] is None else str(plain_id(facts["id"]))[:MAX_TEXT]
-        time = None if math.isnan(facts["time"]) else float(facts["time"])
-        return cls(row_id, excerpt(facts["text"]), float(facts["score"]), time)
 
 
 @dataclass(frozen=True)
@@ -48,7 +33,7 @@ class Profile:
     split_from: int | None
     absorbed: list[int]
     typical: list[Example]
-    edge: list[Example]
+    borderline: list[Example]
 
     @property
     def words(self) -> list[str]:
@@ -80,8 +65,8 @@ class Profiler:
         absorbed = defaultdict(list)
         for gone in registry.retired:
             absorbed[gone.merged_into].append(gone.id)
-        pool, trends = _ordinary_rows(self.survey), self.comparison.trends()
-        words, members = self._keywords(np.arange(len(public))), pool.by_cluster(len(public))
+        words, trends = self._keywords(np.arange(len(public))), self.comparison.trends()
+        examples = _examples(self.survey)
         first_seen, is_new = self._births(np.array([entry.born_at for entry in entries]))
         return [
             Profile(
@@ -97,7 +82,7 @@ class Profiler:
                 None if math.isnan(first_seen[k]) else first_seen[k],
                 entry.split_from,
                 absorbed[entry.id],
-                *_examples(pool[members[k]], public.means[k]),
+                *examples[k],
             )
             for k, entry in enumerate(entries)
         ]
@@ -138,41 +123,25 @@ class Profiler:
         facts = self.survey.remembered.sample.facts
         if self.survey.basis == "input":
             facts = np.concatenate([facts, self.survey.sample.facts], dtype=facts.dtype)
-        facts = facts[_has_text(facts) & ~facts["flagged"]]
-        return Vocabulary([text[:MAX_TEXT] for text in facts["text"]]), facts["cluster"]
+        facts = facts[has_text(facts) & ~facts["flagged"]]
+        return Vocabulary(facts["text"].tolist()), facts["cluster"]
 
     def _keywords(self, group: Ints) -> list[list[str]]:
         vocabulary, cluster = self._texts
         return vocabulary.keywords(group[cluster], int(group.max()) + 1)
 
 
-def _ordinary_rows(survey: Survey) -> Sample:
-    """The surveyed rows. The model's own stand in for a cluster that has none, or none with text."""
-    given, known = (rows[~rows.facts["flagged"]] for rows in (survey.sample, survey.remembered.sample))
-    described, could_be = (rows.facts["cluster"][_has_text(rows.facts)] for rows in (given, known))
-    replaced = np.setdiff1d(could_be, described)
-    given = given[~np.isin(given.facts["cluster"], replaced)]
-    return Sample.join([given, known[~np.isin(known.facts["cluster"], given.facts["cluster"])]])
+def _examples(survey: Survey) -> list[tuple[list[Example], list[Example]]]:
+    """For each cluster. The model's own rows stand in where the survey has none, or none with text."""
+    given, known = _ordinary(survey, survey.sample), _ordinary(survey, survey.remembered.sample)
+    return [
+        typical_and_borderline(*max(own, key=lambda rows: (has_text(rows[0]).any(), len(rows[0]) > 0)))
+        for own in zip(given, known, strict=True)
+    ]
 
 
-def _has_text(facts: Records) -> NDArray[np.bool_]:
-    return np.array([excerpt(text) is not None for text in facts["text"]], np.bool_)
-
-
-def _examples(rows: Sample, mean: NDArray[np.float64]) -> tuple[list[Example], list[Example]]:
-    """The rows nearest the mean, and those nearest to being anomalies. No text is shown twice."""
-    readable = _has_text(rows.facts)
-    rows = rows[readable] if readable.any() else rows
-    shown: set[str | None] = set()
-
-    def first(order: NDArray[np.int64]) -> list[Example]:
-        chosen: list[Example] = []
-        for example in map(Example.of, rows.facts[order]):
-            if (label := example.text or example.id) and label not in shown:
-                shown.add(label)
-                chosen.append(example)
-            if len(chosen) == _EXAMPLES:
-                break
-        return chosen
-
-    return first(np.square(rows.x - mean).sum(1).argsort()), first((-rows.facts["score"]).argsort())
+def _ordinary(survey: Survey, rows: Sample) -> list[tuple[Records, Floats]]:
+    """For each cluster, the facts of its ordinary rows and their squared distances from its mean."""
+    is_ordinary = ~rows.facts["flagged"]
+    facts, squares = rows.facts[is_ordinary], survey.clusters.squared_distances(rows)[is_ordinary]
+    return [(facts[own], squares[own]) for own in by_cluster(facts, len(survey.clusters))]

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.mixture.linalg import spans
-from streamgmm.online.block import Floats, Ints, Records, on_host
+from streamgmm.online.block import Floats, Ints, Mask, Records, on_host
 from streamgmm.online.discovery.memory import RECENT
 from streamgmm.online.model import Model
+from streamgmm.report.examples import excerpt
 
 _PRIOR_ROWS = 5
+_BLOCK_ROWS = 1024
 FACTS = np.dtype(
     [
         ("cluster", np.int64),  # a position among the `PublicClusters`, not an ID
@@ -21,7 +23,7 @@ FACTS = np.dtype(
         ("sampling_key", np.float64),  # the rows that rank highest by it are a random sample
         ("time", np.float64),  # or NaN
         ("id", object),
-        ("text", object),
+        ("text", object),  # an `excerpt`
     ],
     align=True,
 )
@@ -35,7 +37,7 @@ class Sample:
     def __len__(self) -> int:
         return len(self.facts)
 
-    def __getitem__(self, which: NDArray[np.bool_] | NDArray[np.int64]) -> "Sample":
+    def __getitem__(self, which: Mask | Ints | slice) -> "Sample":
         return Sample(self.x[which], self.facts[which])
 
     @classmethod
@@ -44,10 +46,11 @@ class Sample:
             np.concatenate([p.x for p in parts]), np.concatenate([p.facts for p in parts], dtype=FACTS)
         )
 
-    def by_cluster(self, clusters: int) -> list[NDArray[np.int64]]:
-        """The positions of each cluster's rows."""
-        order = np.argsort(self.facts["cluster"], kind="stable")
-        return np.split(order, np.searchsorted(self.facts["cluster"][order], np.arange(1, clusters)))
+
+def by_cluster(facts: Records, clusters: int) -> list[Ints]:
+    """The positions of each cluster's rows."""
+    order = np.argsort(facts["cluster"], kind="stable")
+    return np.split(order, np.searchsorted(facts["cluster"][order], np.arange(1, clusters)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,22 +79,27 @@ class PublicClusters:
     def positions(self, ids: Ints) -> Ints:
         return np.searchsorted(self.ids, ids)
 
+    def squared_distances(self, rows: Sample, units: Floats | float = 1) -> Floats:
+        """Of each row from its cluster's mean. In blocks, since whole copies would take most of the time."""
+        squares = np.empty(len(rows))
+        for part in spans(len(rows), _BLOCK_ROWS):
+            deviations = (rows.x[part] - self.means[rows.facts["cluster"][part]]) * units
+            squares[part] = np.vecdot(deviations, deviations)
+        return squares
+
     def spreads(self, rows: Sample, units: Floats) -> Floats:
-        """The mean squared distance of each one's rows from its mean. With few rows, it nears that of all."""
-        rows = rows[~rows.facts["flagged"]]
-        own = rows.facts["cluster"]
-        squares = np.square((rows.x - self.means[own]) * units).sum(1)
-        prior = _PRIOR_ROWS * (squares.mean() if len(rows) else 1)
-        return (np.bincount(own, squares, len(self)) + prior) / (
-            np.bincount(own, None, len(self)) + _PRIOR_ROWS
-        )
+        """The mean squared distance of each one's ordinary rows. With few rows, it nears that of all."""
+        ordinary = ~rows.facts["flagged"]
+        own, squares = rows.facts["cluster"][ordinary], self.squared_distances(rows, units)[ordinary]
+        sums, counts = np.bincount(own, squares, len(self)), np.bincount(own, None, len(self))
+        return (sums + _PRIOR_ROWS * (squares.mean() if len(own) else 1)) / (counts + _PRIOR_ROWS)
 
 
 @dataclass(frozen=True, eq=False)
 class Remembered:
     sample: Sample
-    first_scores: NDArray[np.float64]  # from before each row was learned; NaN for most rows of a large fit
-    latest: NDArray[np.bool_]  # an unbroken stretch of distinct rows, up to the end of the stream
+    first_scores: Floats  # from before each row was learned; NaN for most rows of a large fit
+    latest: Mask  # an unbroken stretch of distinct rows, up to the end of the stream
 
 
 def remembered(model: Model, clusters: PublicClusters) -> Remembered:
@@ -101,7 +109,7 @@ def remembered(model: Model, clusters: PublicClusters) -> Remembered:
     gaussian = registry.positions(slots["cluster_id"])
     facts["cluster"], facts["time"] = clusters.of_gaussian[gaussian], slots["time"]
     facts["score"] = first_scores = -np.log10(slots["p_value"])
-    facts["id"], facts["text"] = memory.ids[used], memory.texts[used]
+    facts["id"], facts["text"] = memory.ids[used], [excerpt(text) for text in memory.texts[used]]
     sample = Sample(memory.x[used], facts)
     # An anomaly may have been given a cluster since it came. A learned row would only look too ordinary.
     born_at = registry.born_at[gaussian]
@@ -122,9 +130,9 @@ def threshold(model: Model) -> float:
     return float(-np.log10(model.stream.false_alarm_rate))
 
 
-def _rescore(model: Model, clusters: PublicClusters, sample: Sample, rows: NDArray[np.int64]) -> None:
+def _rescore(model: Model, clusters: PublicClusters, sample: Sample, rows: Ints) -> None:
     centre = on_host(model.frame.centre)
-    for part in spans(len(rows), 4096):
+    for part in spans(len(rows), _BLOCK_ROWS):
         result = model.score(sample.x[rows[part]].astype(np.float64) * model.frame.scale + centre)
         sample.facts["score"][rows[part]] = result.anomaly_score
         sample.facts["cluster"][rows[part]] = clusters.positions(result.cluster_id)

@@ -30,10 +30,8 @@ def segments(survey: Survey, timeline: Timeline, period: Period) -> list[Segment
     before, now = timeline.binned(series.rows, period.edges).T
     all_before, all_now = timeline.binned(timeline.traffic.rows, period.edges)
     against = Comparison("period" if all_before else "nothing", period, now, before, (all_now, all_before))
-    anomalies, rate = (
-        timeline.binned(series.anomalies, period.edges)[:, 1],
-        survey.model.stream.false_alarm_rate,
-    )
+    anomalies = timeline.between(series.anomalies, period.start, period.end)
+    rate = survey.model.stream.false_alarm_rate
     troubled = {alert.segment for alert in survey.model.open_incidents} - {None}
     found = [
         Segment(

@@ -9,24 +9,24 @@ from torch import Tensor
 
 from streamgmm.errors import InputError
 from streamgmm.estimator import StreamingGMM
-from streamgmm.fields import NO_FIELDS, Fields
+from streamgmm.fields import Fields
+from streamgmm.interop.arrays import as_rows
+from streamgmm.interop.columns import column_of
 from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.rows import Array, fingerprints, to_tensor
 from streamgmm.online.block import Records, objects, on_host
-from streamgmm.online.discovery.memory import past_quota, top_of_each_group
 from streamgmm.online.history import History
 from streamgmm.online.model import Model
 from streamgmm.online.repeats import Repeats
 from streamgmm.online.scoring import require_width
 from streamgmm.pipeline.batch import Batch
 from streamgmm.pipeline.protocols import Position
+from streamgmm.report.examples import excerpt
+from streamgmm.report.reservoir import Reservoir
 from streamgmm.report.sample import FACTS, PublicClusters, Sample, remembered, threshold
 from streamgmm.results import Result
 
-STRANGEST_ROWS = 20
 BINS, BINS_BELOW_THRESHOLD = 60, 20
-MAX_TEXT = 400  # characters
-_MAX_ROWS_FOR_A_CLUSTER = 600
 _BATCH_ROWS = 4096
 
 Fitted = Model | StreamingGMM
@@ -59,25 +59,26 @@ class Survey:
         # A fit's weights count every copy of a row, and a stream's only the first. Shares must count alike.
         self.skips_repeats = model.rows_seen >= model.summary.n_rows
         self._repeats = Repeats(model.repeats.step)
-        self._kept = self.remembered.sample[np.zeros(0, np.int64)]
-        self._candidates: list[Sample] = []
-        self._least_key, self._least_score = np.zeros(len(self.clusters) + 1), -np.inf
+        self._reservoir = Reservoir(self.remembered.sample[:0], len(self.clusters))
 
     @classmethod
     def of(
         cls,
         fitted: Fitted,
         x: Any = None,
-        ids: Sequence[Any] | None = None,
-        texts: Sequence[str | None] | None = None,
-        fields: Fields = NO_FIELDS,
+        ids: Any = None,
+        texts: Any = None,
+        times: Any = None,
+        segments: Any = None,
     ) -> Self:
         """Of rows (N, D), which are read in blocks; without them, of the rows that the model remembers."""
         survey = cls(model_of(fitted))
         if x is None:
             survey._recall()
-        else:
-            survey._score(fitted._rows(x) if isinstance(fitted, StreamingGMM) else x, ids, texts, fields)
+            return survey
+        x = fitted._rows(x) if isinstance(fitted, StreamingGMM) else as_rows(x)
+        ids, texts = column_of(ids, len(x), "ids"), column_of(texts, len(x), "texts")
+        survey._score(x, ids or range(len(x)), texts, Fields.parse(len(x), times, segments))
         return survey
 
     @property
@@ -96,9 +97,7 @@ class Survey:
     @property
     def sample(self) -> Sample:
         """Distinct rows: a random few of each cluster, a random few anomalies, and the strangest."""
-        if self._candidates:
-            self._thin()
-        return self._kept
+        return self._reservoir.sample
 
     def open(self, position: Position | None) -> None:
         pass
@@ -117,16 +116,10 @@ class Survey:
         self.basis = "stream" if memory.latest.any() else "fit"
         counted = memory.latest if self.basis == "stream" else np.isfinite(memory.first_scores)
         self._count(memory.sample.facts[counted], memory.first_scores[counted])
-        self._candidates = [memory.sample]
+        self._reservoir.add(memory.sample)
 
-    def _score(
-        self, x: Array, ids: Sequence[Any] | None, texts: Sequence[str | None] | None, fields: Fields
-    ) -> None:
+    def _score(self, x: Array, ids: Sequence[Any], texts: Sequence[Any] | None, fields: Fields) -> None:
         require_width(x, self.model.n_features)
-        ids = range(len(x)) if ids is None else ids
-        for name, given in (("ids", ids), ("texts", texts)):
-            if given is not None and len(given) != len(x):
-                raise InputError(f"there are {len(given)} {name} for {len(x)} rows")
         for part in spans(len(x), _BATCH_ROWS):
             own_texts = None if texts is None else texts[part]
             self._add(x[part], self.model.score(x[part]), ids[part], own_texts, fields.take(part))
@@ -148,15 +141,11 @@ class Survey:
         # A key from a row's own values makes the sample the same for any batches, and shows up the repeats.
         facts["sampling_key"] = on_host(fingerprints(raw)).view(np.uint64) / 2.0**64
         self._count(facts[self._first_sightings(rows)] if self.skips_repeats else facts, facts["score"])
-        wanted = (facts["sampling_key"] > self._least_key[_groups(facts)]) | (
-            facts["score"] > self._least_score
-        )
+        wanted = self._reservoir.wants(facts)
         facts, at = facts[wanted], good[wanted]
         facts["id"] = objects(ids, len(result))[at]
         facts["text"] = [excerpt(text) for text in objects(texts, len(result))[at]]
-        self._candidates.append(Sample(rows.cpu().numpy()[wanted], facts))
-        if sum(map(len, self._candidates)) >= _BATCH_ROWS or len(self._candidates) >= 256:
-            self._thin()
+        self._reservoir.add(Sample(rows.cpu().numpy()[wanted], facts))
 
     def _first_sightings(self, rows: Tensor) -> NDArray[np.bool_]:
         self._repeats.age()
@@ -167,32 +156,3 @@ class Survey:
         self.counts += np.bincount(facts["cluster"][~facts["flagged"]], minlength=len(self.counts))
         bins = np.searchsorted(self.edges[1:-1], scores, side="right")
         self.histogram += np.bincount(bins, minlength=BINS)
-
-    def _thin(self) -> None:
-        pool, self._candidates = Sample.join([self._kept, *self._candidates]), []
-        distinct = np.unique(pool.facts["sampling_key"], return_index=True)[1]
-        facts, quota = pool.facts[distinct], min(past_quota(len(self.counts)), _MAX_ROWS_FOR_A_CLUSTER)
-        drawn = top_of_each_group(_groups(facts), facts["sampling_key"], quota)
-        drawn[np.flatnonzero(facts["flagged"])[-_MAX_ROWS_FOR_A_CLUSTER:]] = True
-        self._raise_least_keys(facts[drawn], quota)
-        strangest = np.argsort(-facts["score"], kind="stable")[:STRANGEST_ROWS]
-        drawn[strangest] = True
-        if len(strangest) == STRANGEST_ROWS:
-            self._least_score = facts["score"][strangest[-1]]
-        self._kept = pool[distinct[drawn]]
-
-    def _raise_least_keys(self, drawn: Records, quota: int) -> None:
-        """From rows in order of their keys: what a later row must beat to get into a group that is full."""
-        groups, first, sizes = np.unique(_groups(drawn), return_index=True, return_counts=True)
-        full = sizes >= np.where(groups < 0, _MAX_ROWS_FOR_A_CLUSTER, quota)
-        self._least_key[groups[full]] = drawn["sampling_key"][first[full]]
-
-
-def excerpt(text: object) -> str | None:
-    """The start of a row's text, if it has any."""
-    return (text.strip()[:MAX_TEXT] or None) if isinstance(text, str) else None
-
-
-def _groups(facts: Records) -> NDArray[np.int64]:
-    """The cluster, or -1 for an anomaly."""
-    return np.where(facts["flagged"], -1, facts["cluster"])

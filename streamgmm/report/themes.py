@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from scipy.cluster.hierarchy import linkage
+from scipy.spatial.distance import squareform
 
 from streamgmm.online.block import Floats, Ints
 
@@ -28,9 +29,9 @@ class Themes:
         points = means - means.mean(0)
         if means.shape[1] > 2:  # in a plane, directions would make wedges
             points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-30
-        products = points @ points.T  # many times faster than SciPy's own distances
-        squares = products.diagonal()[:, None] + products.diagonal() - 2 * products
-        tree = linkage(np.sqrt(squares[np.triu_indices(count, 1)].clip(0)), "ward")
+        squares = -2 * (points @ points.T)  # many times faster than SciPy's own distances
+        squares += (lengths := np.vecdot(points, points)) + lengths[:, None]
+        tree = linkage(np.sqrt(squareform(squares, checks=False).clip(0)), "ward")
         merges = tree[: count - min(round(1.6 * count**0.5), _MOST_THEMES), :2].astype(np.int64)
         root = np.arange(count + len(merges))
         for step in reversed(range(len(merges))):

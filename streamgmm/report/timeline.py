@@ -15,6 +15,7 @@ from streamgmm.report.since import Since
 _MOST_BINS = 220
 _LEAST_ROWS_IN_A_BIN = 20  # on average
 ROWS_FOR_TRENDS = 2000  # a default period grows until it and the one before have that many
+_PERIODS = (HOUR, DAY, WEEK, 30 * DAY, 91 * DAY, 365 * DAY)
 _STRAY_SHARE = 0.02  # of the rows, at each end
 
 
@@ -132,12 +133,10 @@ class Timeline:
         half = (self.end - self.start) / 2
         if not self.axis.is_dated:
             return self.end - min(half, max(half_life, ROWS_FOR_TRENDS))
-        possible = [days for days in (HOUR, DAY, WEEK, 30 * DAY, 91 * DAY, 365 * DAY) if days <= half]
+        possible = [length for length in _PERIODS if length <= half]
         for length in [length for length in possible if length >= WEEK] or possible[-1:]:
-            if (
-                self.binned(self.traffic.rows, self.end - length * np.array([2.0, 1, 0])).min()
-                >= ROWS_FOR_TRENDS
-            ):
+            edges = self.end - length * np.array([2.0, 1, 0])
+            if self.binned(self.traffic.rows, edges).min() >= ROWS_FOR_TRENDS:
                 return self.end - length
         return self.end - half
 

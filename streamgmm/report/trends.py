@@ -16,6 +16,8 @@ from streamgmm.report.timeline import ROWS_FOR_TRENDS, Period, Timeline
 _CHANCE_OF_A_FALSE_TREND = 0.01  # for a whole table
 _LEAST_TREND = 1.5  # as a factor, up or down
 
+Baseline = Literal["period", "usual", "nothing"]
+
 
 @dataclass(frozen=True)
 class Trend:
@@ -40,7 +42,7 @@ class Comparison:
     `against` says what came before: the period before, the model's usual shares, or nothing.
     """
 
-    against: Literal["period", "usual", "nothing"]
+    against: Baseline
     period: Period | None
     now: Floats  # (K,)
     before: Floats
@@ -61,22 +63,16 @@ class Comparison:
         if period.start == timeline.start and survey.basis == "input":
             return cls._with_usual(survey, period)
         before, now = timeline.binned(timeline.clusters.ordinary, period.edges).T
-        traffic = timeline.traffic
-        (rows_before, rows), (odd_before, odd) = timeline.binned(
-            np.stack([traffic.rows, traffic.anomalies]), period.edges
-        )
+        rows_before, rows = timeline.binned(timeline.traffic.rows, period.edges)
+        odd_before, odd = timeline.binned(timeline.traffic.anomalies, period.edges)
         totals = rows - odd, rows_before - odd_before
-        return cls(
-            "period" if min(totals) else "nothing", period, now, before, totals, round(rows), round(odd)
-        )
+        against: Baseline = "period" if min(totals) else "nothing"
+        return cls(against, period, now, before, totals, round(rows), round(odd))
 
     @classmethod
     def _with_usual(cls, survey: Survey, period: Period | None) -> Self:
-        now, usual, counts = (
-            survey.counts.astype(np.float64),
-            survey.clusters.counts,
-            (survey.rows, survey.anomalies),
-        )
+        now, usual = survey.counts.astype(np.float64), survey.clusters.counts
+        counts = survey.rows, survey.anomalies
         if survey.basis == "fit" or not now.any():
             return cls("nothing", period, usual, 0 * usual, (usual.sum(), 0), *counts)
         return cls("usual", period, now, usual, (now.sum(), usual.sum()), *counts)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from report_helpers import CENTRES, WIDTH, WORDS, messages
 from sklearn.exceptions import NotFittedError
@@ -13,7 +14,8 @@ from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
 from streamgmm.pipeline.batch import Batch
 from streamgmm.report.contents import Contents
-from streamgmm.report.survey import STRANGEST_ROWS, Survey
+from streamgmm.report.reservoir import STRANGEST_ROWS
+from streamgmm.report.survey import Survey
 
 
 @pytest.fixture
@@ -99,6 +101,13 @@ def test_an_estimator_is_surveyed_as_it_would_score():
         Survey.of(gmm, frame.iloc[:, ::-1])
 
 
+def test_rows_may_come_in_batches_and_texts_from_arrow(model):
+    x, texts, _ = messages(300, seed=1)
+    facts = Survey.of(model, iter(np.split(x, 3)), texts=pa.array(texts), segments="north").sample.facts
+    assert facts["text"].tolist() == [texts[row] for row in facts["id"]]
+    assert len(facts) == 300
+
+
 def test_a_new_topic_is_new_and_named(model):
     model.process(messages(6000, seed=2)[0])
     x, texts, _ = messages(5000, (2, 2, 2, 2, 1), seed=1)
@@ -114,7 +123,7 @@ def test_typical_examples_are_central_and_edge_examples_are_not(model):
     x, texts, topics = messages(2000, seed=1)
     distance = np.linalg.norm(x - CENTRES[topics], axis=1)
     for word, profile in by_word(Survey.of(model, x, texts=texts)).items():
-        typical, edge = ([int(example.id) for example in group] for group in (profile.typical, profile.edge))
+        typical, edge = ([int(row.id) for row in group] for group in (profile.typical, profile.borderline))
         assert {WORDS[topic] for topic in topics[typical + edge]} == {word}
         assert distance[typical].max() < np.quantile(distance, 0.1)
         assert distance[edge].min() > np.quantile(distance, 0.9)
