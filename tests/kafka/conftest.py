@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from kafka_helpers import CLIENTS, Cluster
+from kafka_helpers import BRISK, CLIENTS, Cluster
 from local_broker import LocalBroker, NoBrokerError
 
 EXISTING = os.environ.get("STREAMGMM_TEST_BROKER")
@@ -28,7 +28,13 @@ def client_name(request, monkeypatch):
 
 
 @pytest.fixture
-def address(request):
+def _brisk(monkeypatch):
+    for name, value in BRISK.items():
+        monkeypatch.setenv(f"STREAMGMM_KAFKA_{name.upper().replace('.', '_')}", value)
+
+
+@pytest.fixture
+def address(request, _brisk):
     return EXISTING or request.getfixturevalue("own_broker").address
 
 
@@ -39,6 +45,6 @@ def kafka(address, client_name):
 
 
 @pytest.fixture
-def own_kafka(own_broker, client_name):
+def own_kafka(own_broker, client_name, _brisk):
     with Cluster(own_broker.address, client_name) as cluster:
         yield cluster

@@ -17,6 +17,9 @@ from streamgmm.connectors.kafka.source import Subscription
 
 CLIENTS = ("kafka-python", "confluent")
 
+BRISK = {"retry.backoff.ms": "10", "fetch.max.wait.ms": "20", "heartbeat.interval.ms": "200"}
+"""Settings that shorten the clients' waits. The processes that live through a crash go without them."""
+
 one_client = pytest.mark.parametrize("client_name", ["confluent"], indirect=True)
 """For a rule that is written above the clients, and asks nothing of them that other tests do not."""
 
@@ -38,7 +41,7 @@ class Cluster:
 
     def __init__(self, address, client_name="auto"):
         self.address, self.client_name, self._topics, self._sent = address, client_name, set(), 0
-        self.client = {"bootstrap_servers": address, "reconnect_backoff_max_ms": 200}
+        self.client = {"bootstrap_servers": address, "reconnect_backoff_max_ms": 200, "retry_backoff_ms": 10}
 
     def __enter__(self):
         self.admin = KafkaAdminClient(**self.client)
@@ -59,9 +62,14 @@ class Cluster:
 
         def created():
             with suppress(errors.TopicAlreadyExistsError):  # its deletion is still under way
-                return self.admin.create_topics({name: layout}, wait_for_metadata=True)
+                return self.admin.create_topics({name: layout})
+
+        def led():
+            (found,) = self.admin.describe_topics([name])
+            return sum(part["leader_id"] >= 0 for part in found["partitions"]) == partitions
 
         wait_for(created)
+        wait_for(led)
         self._topics.add(name)
         return name
 
@@ -110,11 +118,13 @@ class Cluster:
         return ("consume", "--bootstrap-servers", self.address, "--topic", topic, *more)
 
     def product_client(self, name=None):
-        settings = KafkaSettings(self.address, {"metadata.max.age.ms": "500", "session.timeout.ms": "6000"})
+        settings = KafkaSettings(
+            self.address, BRISK | {"metadata.max.age.ms": "500", "session.timeout.ms": "6000"}
+        )
         return choose_client(settings, name or self.client_name)
 
-    def source(self, topic, kind=ExclusiveSource, client_name=None, **choices):
-        subscription = Subscription([topic], f"{topic}-group", **choices)
+    def source(self, topic, kind=ExclusiveSource, client_name=None, group="group", **choices):
+        subscription = Subscription([topic], f"{topic}-{group}", **choices)
         return kind(
             self.product_client(client_name),
             subscription,

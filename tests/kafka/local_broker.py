@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -76,10 +77,14 @@ class LocalBroker:
     def __enter__(self):
         install_jars()
         try:
-            self._start_zookeeper()
-            self._make_credentials()
             self._configure_kafka()
-            self.start()
+            with ThreadPoolExecutor(2) as pool:
+                certificate = pool.submit(self._make_certificate)
+                self._start_zookeeper()
+                user = pool.submit(self._add_scram_user)
+                certificate.result()
+                self.start()
+                user.result()
         except BaseException:
             self.__exit__()
             raise
@@ -119,6 +124,7 @@ class LocalBroker:
             "-Xmx512m",
             "-XX:+UseSerialGC",
             "-XX:TieredStopAtLevel=1",
+            "-Dzookeeper.forceSync=no",
             "-Djava.net.preferIPv4Stack=true",
         ]
         files = ["-Djdk.net.hosts.file=hosts", "-Djava.io.tmpdir=.", "-cp", JARS / "*"]
@@ -154,17 +160,21 @@ class LocalBroker:
         if not self._launch("zookeeper", "binding to port", main, "zookeeper.properties"):
             raise RuntimeError(f"ZooKeeper did not start:\n{(self._folder / 'zookeeper.log').read_text()}")
 
-    def _make_credentials(self):
+    def _run(self, *command):
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
+
+    def _make_certificate(self):
         store = ["-alias", "broker", "-keystore", "broker.p12", "-storepass", PASSWORD]
-        subject = ["-keyalg", "RSA", "-dname", "CN=test broker", "-ext", "SAN=ip:127.0.0.1"]
+        subject = ["-keyalg", "EC", "-dname", "CN=test broker", "-ext", "SAN=ip:127.0.0.1"]
+        self._run("keytool", "-J-XX:TieredStopAtLevel=1", "-genkeypair", *store, *subject)
+        self._run(
+            "keytool", "-J-XX:TieredStopAtLevel=1", "-exportcert", "-rfc", *store, "-file", self.authority
+        )
+
+    def _add_scram_user(self):
         user = ["--zookeeper", f"127.0.0.1:{self._zookeeper_port}", "--entity-type", "users", "--entity-name"]
         scram = ",".join(f"SCRAM-SHA-{bits}=[password={PASSWORD}]" for bits in (256, 512))
-        for command in (
-            ["keytool", "-genkeypair", *store, *subject],
-            ["keytool", "-exportcert", "-rfc", *store, "-file", self.authority],
-            self._java("kafka.admin.ConfigCommand", *user, USER, "--alter", "--add-config", scram),
-        ):
-            subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
+        self._run(*self._java("kafka.admin.ConfigCommand", *user, USER, "--alter", "--add-config", scram))
 
     def _configure_kafka(self):
         users = " ".join(f'user_{name}="{PASSWORD}"' for name in (USER, LIMITED_USER))
@@ -184,6 +194,7 @@ class LocalBroker:
             "auto.create.topics.enable": "false",
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
+            "log.index.size.max.bytes": 1 << 20,
             "log.cleaner.backoff.ms": 200,
             "log.cleaner.dedupe.buffer.size": 8 << 20,
             "authorizer.class.name": "kafka.security.auth.SimpleAclAuthorizer",

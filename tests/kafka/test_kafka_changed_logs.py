@@ -1,8 +1,7 @@
-"""Logs that the broker changes under a reader: cut short by a crash, or compacted."""
+"""Logs that change under a reader: compacted, or filled anew. For a crash, see test_kafka_crash.py."""
 
-import os
 import struct
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,90 +10,13 @@ from hypothesis import strategies as st
 from kafka import KafkaProducer
 from kafka.errors import KafkaError
 from kafka_helpers import CLIENTS, Cluster, ids
-from stream_helpers import ListSink, consuming, describe, draw, wait_for
+from stream_helpers import describe, draw, wait_for
 
-from streamgmm.connectors.kafka import exclusive
 from streamgmm.connectors.kafka.client import Bounds, Fetched, Partition
 from streamgmm.connectors.kafka.history import History, Mark
-from streamgmm.connectors.kafka.shared import SharedSource
 from streamgmm.online import storage
 
 RELEASED = Path(__file__).parents[1] / "online/released/1-kafka"
-
-
-def test_readers_go_on_from_where_a_truncated_log_diverges(
-    cli, own_broker, own_kafka, known_model, monkeypatch
-):
-    """One crash serves all cases. Each topic loses the last 30 of 100 messages, and then gets new ones."""
-    kafka, refills = (
-        own_kafka,
-        {"shorter": 10, "longer": 50, "deep": 50, "learner": 50, "scorer": 50, "unaware": 50, "stopped": 50},
-    )
-    topics, sizes = {case: kafka.topic() for case in refills}, {}
-    sinks = {"learner": ListSink(), "scorer": ListSink()}
-
-    def command(case):
-        return kafka.consume(topics[case], "--model", known_model, "--state", case, "--stop-at-end")
-
-    def answered(case, keys):
-        return {record["id"] for record in sinks[case].records} >= set(keys)
-
-    def read(source, count):
-        keys = []
-        wait_for(lambda: keys.extend(source.next_batch(100).ids) or len(keys) >= count)
-        return keys
-
-    with ExitStack() as running:
-        learner, scorer = kafka.source(topics["learner"]), kafka.source(topics["scorer"], SharedSource)
-        running.enter_context(consuming(learner, sinks["learner"], model=known_model, state=Path("learner")))
-        running.enter_context(consuming(scorer, sinks["scorer"], model=known_model, learn=False))
-        for count in (70, 30):
-            for case, topic in topics.items():
-                keys = kafka.send(topic, draw(count, seed=count))
-                sizes.setdefault(topic, own_broker.log_file(topic).stat().st_size)
-                wait_for(lambda case=case, keys=keys: case not in sinks or answered(case, keys))
-        unaware = running.enter_context(closing(kafka.source(topics["unaware"])))
-        unaware.open(None, None)
-        read(unaware, 100)
-        cli(*command("shorter"))
-        cli(*command("longer"))
-        scorers = kafka.consume(topics["stopped"], "--model", known_model, "--no-learn", "--stop-at-end")
-        cli(*scorers, "--batch-size", 5)
-        with monkeypatch.context() as patch:
-            patch.setattr(exclusive, "RECENT_MARKS", 0)
-            patch.setattr(exclusive, "FEWEST_RECENT_MARKS", 10)
-            cli(*command("deep"), "--batch-size", 5)
-
-        own_broker.crash()
-        for topic, size in sizes.items():
-            os.truncate(own_broker.log_file(topic), size)
-        own_broker.start()
-        new = {case: kafka.send(topic, draw(refills[case], seed=3)) for case, topic in topics.items()}
-        wait_for(lambda: all(answered(case, new[case]) for case in sinks))
-        # As in a larger cluster when only the partition's leader fails: no outage, but a new epoch.
-        unaware._watch.close()
-        unaware._watch.healthy, unaware._checked_after = True, unaware._watch.outages
-        unaware._consumer.close()
-        unaware._consumer = elected = kafka.product_client().consumer("unaware")
-        elected.seek({Partition(topics["unaware"], 0): 100})
-        elected.poll = lambda count, poll=elected.poll: [
-            each._replace(leader_epoch=99) for each in poll(count)
-        ]
-        assert read(unaware, 50) == new["unaware"]
-
-    assert len(sinks["learner"].records) == describe(Path("learner"))["rows_seen"] == 150
-    for case in ("shorter", "longer"):
-        run = cli(*command(case))
-        assert ids(run) == new[case]
-        assert f"lost offsets 70 to 99 of {topics[case]}:0" in run.stderr
-        assert not ids(cli(*command(case)))
-    again = ids(cli(*scorers))
-    assert again[-50:] == new["stopped"]
-    assert len(again) < 120
-    assert "has lost the end of" in cli(*command("deep"), code=1).stderr
-    forced = ids(cli(*command("deep"), "--force-resume"))
-    assert forced[-50:] == new["deep"]
-    assert len(forced) < 120
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -7,20 +7,19 @@ import socketserver
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import product
 from pathlib import Path
 
 import pytest
 from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, ResourceType
-from kafka_helpers import ids
+from kafka_helpers import CLIENTS, ids
 from local_broker import LIMITED_USER, PASSWORD, USER
 from stream_helpers import draw, saved
 
 from streamgmm.connectors.kafka import oauth
 
-pytestmark = pytest.mark.usefixtures("client_name")
 
-
-def properties(broker, **changes):
+def properties(broker, path=Path("client.properties"), **changes):
     settings = {
         "bootstrap.servers": broker.secure_address,
         "security.protocol": "SASL_SSL",
@@ -29,8 +28,8 @@ def properties(broker, **changes):
         "sasl.username": USER,
         "sasl.password": PASSWORD,
     } | {name.replace("_", "."): value for name, value in changes.items()}
-    Path("client.properties").write_text("".join(f"{k}={v}\n" for k, v in settings.items() if v is not None))
-    return "--kafka-config", "client.properties"
+    path.write_text("".join(f"{k}={v}\n" for k, v in settings.items() if v is not None))
+    return "--kafka-config", path
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
@@ -46,49 +45,51 @@ def test_tls_with_sasl_leaves_the_password_nowhere(cli, own_broker, own_kafka, k
     assert not any(PASSWORD.encode() in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"sasl_password": "wrong-guess"}, "user name or password"),
-        (
-            {"sasl_password": "wrong-guess", "sasl_mechanism": "SCRAM-SHA-512"},
-            "user name or password",
-        ),
-        ({"ssl_ca_location": None}, "certificate is not trusted"),
-        ({"security_protocol": "PLAINTEXT"}, "set security.protocol"),
-        ({"security_protocol": "SASL_PLAINTEXT"}, "security.protocol"),
-    ],
-)
-def test_a_refused_connection_names_its_cause(cli, own_broker, changes, cause):
-    config = properties(own_broker, bootstrap_timeout_ms=2000, **changes)
-    message = cli("consume", "--topic", "any", *config, code=1).stderr
-    assert cause in message
-    assert "wrong-guess" not in message
-
-
-def test_an_unreachable_broker_is_named(cli):
+@pytest.fixture
+def deaf_address():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{deaf.getsockname()[1]}"
-        run = cli("consume", "--topic", "any", "--bootstrap-servers", address, code=1)
-    assert f"Kafka at {address}: it is unreachable" in run.stderr
+        yield f"127.0.0.1:{deaf.getsockname()[1]}"
 
 
-def test_a_tls_alert_in_place_of_an_answer_is_named(cli):
+@pytest.fixture
+def alerting_address():
+    """Of a server that answers anything with a TLS alert."""
+
     class Alerting(socketserver.BaseRequestHandler):
         def handle(self):
             while self.request.recv(4096):
                 self.request.sendall(bytes.fromhex("15030300020250 15030300020100"))  # and close_notify
 
-    Path("client.properties").write_text("bootstrap.timeout.ms=1000\n")
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Alerting) as server:
         server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        servers = f"127.0.0.1:{server.server_address[1]}"
-        options = ("--bootstrap-servers", servers, "--kafka-config", "client.properties")
-        run = cli("consume", "--topic", "any", *options, code=1)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"127.0.0.1:{server.server_address[1]}"
         server.shutdown()
-    assert "if it needs TLS, set security.protocol" in run.stderr
+
+
+def test_a_failure_to_connect_names_its_cause(spawn, own_broker, deaf_address, alerting_address, tmp_path):
+    """Each waits out the time for connecting, so all run at once."""
+    plain = {"security_protocol": "PLAINTEXT"}
+    failures = [
+        ({"sasl_password": "wrong-guess"}, "user name or password"),
+        ({"sasl_password": "wrong-guess", "sasl_mechanism": "SCRAM-SHA-512"}, "user name or password"),
+        ({"ssl_ca_location": None}, "certificate is not trusted"),
+        (plain, "set security.protocol"),
+        ({"security_protocol": "SASL_PLAINTEXT"}, "security.protocol"),
+        (plain | {"bootstrap_servers": deaf_address}, f"Kafka at {deaf_address}: it is unreachable"),
+        (plain | {"bootstrap_servers": alerting_address}, "if it needs TLS, set security.protocol"),
+    ]
+    runs = []
+    for number, ((changes, cause), name) in enumerate(product(failures, CLIENTS)):
+        config = properties(own_broker, tmp_path / f"{number}.properties", **changes)
+        runs.append(
+            (spawn("consume", "--topic", "any", "--state", number, "--kafka-client", name, *config), cause)
+        )
+    for process, cause in runs:
+        assert process.child.wait(60) == 1
+        assert cause in process.log
+        assert "wrong-guess" not in process.log
 
 
 def test_a_missing_topic_is_named_and_not_created(cli, own_kafka):

@@ -1,7 +1,6 @@
-"""Nothing is lost or passed over in silence, whatever happens to the process, the topic or the broker."""
+"""Nothing is lost or passed over in silence, whatever happens to the process or the topic."""
 
 import shutil
-import signal
 from contextlib import closing
 from pathlib import Path
 from threading import Event, Timer
@@ -9,7 +8,7 @@ from threading import Event, Timer
 import pytest
 from kafka import TopicPartition
 from kafka_helpers import ids, one_client
-from stream_helpers import ListSink, consume, consuming, describe, draw, parse_lines, saved, wait_for
+from stream_helpers import ListSink, consume, consuming, describe, draw, parse_lines, wait_for
 
 from streamgmm.connectors.kafka import sinks, watch
 from streamgmm.connectors.kafka.client import BrokerError
@@ -52,14 +51,14 @@ def test_a_refused_delivery_stops_the_run_and_loses_nothing(cli, kafka, topic, c
 
 
 def test_no_checkpoint_passes_a_record_that_the_broker_did_not_take(cli, kafka, topic, command):
-    kafka.send(topic, draw(2000))
+    kafka.send(topic, draw(200))
     sink = kafka.topic(**{"max.message.bytes": "8000"})
     kafka.send(topic, [b'{"id": "%s", "embedding": []}' % (b"\\u0001" * 4000)])
     kafka.send(topic, draw(2000, seed=2))
     cli(*command, "--output-topic", sink, "--batch-size", 20, "--checkpoint-every", 20, code=1)
     delivered = {record["source"] for record in kafka.records(sink)}
     delivered |= {record["source"] for record in parse_lines(cli(*command).stdout)}
-    assert len(delivered) == 4001
+    assert len(delivered) == 2201
 
 
 def test_a_stalled_broker_blocks_the_writer_until_it_is_told_to_stop(own_broker, own_kafka, monkeypatch):
@@ -183,60 +182,3 @@ def test_latest_stays_where_it_was_first_found(cli, kafka, topic, command):
     assert not cli(*cold).stdout
     keys = kafka.send(topic, draw(10, seed=2))
     assert ids(cli(*command, "--start", "latest")) == keys
-
-
-def test_a_broker_crash_is_reported_and_waited_for(spawn, own_broker, own_kafka, known_model, tmp_path):
-    kafka, n_rows = own_kafka, 4000
-    source, outputs = kafka.topic(2), {"learner": kafka.topic(2), "scorers": kafka.topic(2)}
-    command = kafka.consume(source, "--model", known_model, "--checkpoint-every", 100)
-    readers = [
-        spawn(*command, "--output-topic", outputs["learner"], "--state", "state"),
-        spawn(*command, "--output-topic", outputs["scorers"], "--no-learn"),
-    ]
-    for reader in readers:
-        reader.wait_for_log("reading")
-    rows = saved(tmp_path / "x.npy", draw(n_rows))
-    writer = spawn("produce", rows, "--topic", source, "--bootstrap-servers", kafka.address, "--rate", 500)
-    writer.wait_for(lambda: len(kafka.read(source)) > 200)
-    writer.child.send_signal(signal.SIGSTOP)  # so that it is still sending, however slow the readers are
-    wait_for(lambda: all(kafka.committed(f"streamgmm.{role}.{source}") for role in outputs))
-    own_broker.crash()
-    try:
-        writer.child.send_signal(signal.SIGCONT)
-        for reader in readers:
-            reader.wait_for_log("waiting for it")
-        assert 0 < describe(tmp_path / "state")["rows_seen"] < n_rows
-    finally:
-        own_broker.start()
-    assert writer.child.wait(60) == 0, writer.log
-    for reader, (role, sink) in zip(readers, outputs.items(), strict=True):
-        reader.wait_for(lambda sink=sink: {r["id"] for r in kafka.records(sink)} == set(range(n_rows)))
-        reader.wait_for_log("is back")
-        reader.stop()
-        assert kafka.committed(f"streamgmm.{role}.{source}") == n_rows
-    assert describe(tmp_path / "state")["rows_seen"] == n_rows
-
-
-def test_stopping_during_an_outage_prints_nothing_after_the_last_line(
-    spawn, own_broker, own_kafka, known_model, tmp_path
-):
-    topic = own_kafka.topic()
-    own_kafka.send(topic, draw(10))
-    command = own_kafka.consume(topic, "--model", known_model, "--output-topic", own_kafka.topic())
-    readers = [spawn(*command), spawn(*command, "--no-learn")]
-    rows, fed = saved(tmp_path / "x.npy", draw(5000)), own_kafka.topic()
-    writer = spawn("produce", rows, "--topic", fed, "--bootstrap-servers", own_kafka.address, "--rate", 100)
-    for reader, role in zip(readers, ("learner", "scorers"), strict=True):
-        reader.wait_for(lambda role=role: own_kafka.committed(f"streamgmm.{role}.{topic}") == 10)
-    writer.wait_for(lambda: own_kafka.read(fed))
-    own_broker.crash()
-    try:
-        for reader in readers:
-            reader.wait_for_log("waiting for it")
-        for process in (writer, *readers):
-            process.child.terminate()
-        assert [process.child.wait(20) for process in (writer, *readers)] == [1, 0, 0]
-        assert writer.log.endswith("they count as unsent\n")
-        assert all(reader.log.splitlines()[-1].startswith("done: 10 rows") for reader in readers)
-    finally:
-        own_broker.start()

@@ -1,6 +1,5 @@
 """Every command of an operator, on a learner with two scorers, and with kills on the way."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,8 +25,7 @@ class Deployment:
 
     def start_scorer(self, name):
         options = ("--no-learn", "--snapshots", "published", "-o", name)
-        env = os.environ | {"OMP_NUM_THREADS": "1", "STREAMGMM_KAFKA_HEARTBEAT_INTERVAL_MS": "300"}
-        return self.spawn(*self.kafka.consume(self.topic, *options), env=env)
+        return self.spawn(*self.kafka.consume(self.topic, *options))
 
     def lines(self, name):
         text = (self.folder / name).read_text() if (self.folder / name).exists() else ""

@@ -20,7 +20,7 @@ from streamgmm.connectors.kafka.shared import SharedSource
 
 def test_scorers_come_and_go_and_agree_on_a_topic_that_the_learner_found(spawn, kafka, known_model, tmp_path):
     topic, answers = kafka.topic(4), {}
-    quick = os.environ | {"OMP_NUM_THREADS": "1", "STREAMGMM_KAFKA_SESSION_TIMEOUT_MS": "6000"}
+    quick = os.environ | {"STREAMGMM_KAFKA_SESSION_TIMEOUT_MS": "2000"}
 
     def scorer(name):
         return spawn(*kafka.consume(topic, "--no-learn", "--snapshots", "published", "-o", name), env=quick)
