@@ -54,6 +54,8 @@ _MISSING_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_EXCEPTION)
 _OWN_SETTINGS = {"bootstrap.timeout.ms", *oauth.SETTINGS}
 _PROPERTY_NAMED = re.compile(r'[Pp]roperty:? "([\w.]+)"|`([a-z]+(?:\.\w+)+)`')
 
+_Event: Any = confluent_kafka.Message
+
 _client_log = logging.getLogger("confluent_kafka")  # without a logger, librdkafka writes to standard error
 _client_log.addHandler(logging.NullHandler())
 _client_log.setLevel(logging.INFO)  # a hang-up is no more than that
@@ -190,17 +192,15 @@ class _Consumer:
             self._complaints.clear()
             raise client.PositionLostError(self.assignment())
         fetched = []
-        # Runs of one partition's messages. Each error is an object of its own, and so a run of its own.
-        for (topic, number, _), run in groupby(events, lambda m: (m.topic(), m.partition(), id(m.error()))):
-            partition, messages = Partition(topic, number), list(run)
-            if (error := messages[0].error()) is None:
+        for partition, error, messages in _runs(events):
+            if error is None:
                 fetched.append(_fetched(partition, messages))
             elif error.code() == KafkaError._PARTITION_EOF:
                 fetched.append(Fetched(partition, messages[-1].offset()))
             elif error.code() == KafkaError._AUTO_OFFSET_RESET:
                 self._lost.add(partition)
             elif not _RETRIABLE.fullmatch(error.name()):
-                raise _own_error(error, topic)
+                raise _own_error(error, partition.topic)
         return fetched
 
     def assignment(self) -> set[Partition]:
@@ -280,14 +280,24 @@ def _renamed(values: Mapping[str, str]) -> dict[str, str]:
     return {names.get(name, name): text for name, text in values.items() if name not in _OWN_SETTINGS}
 
 
+def _runs(events: list[Any]) -> Iterator[tuple[Partition, KafkaError | None, list[Any]]]:
+    """Consecutive messages of one partition. Each error is an object of its own, and so a run of its own."""
+    errors, start = list(map(_Event.error, events)), 0
+    labels = zip(map(_Event.topic, events), map(_Event.partition, events), map(id, errors), strict=True)
+    for (topic, number, _), run in groupby(labels):
+        stop = start + len(list(run))
+        yield Partition(topic, number), errors[start], events[start:stop]
+        start = stop
+
+
 def _fetched(partition: Partition, messages: list[Any]) -> Fetched:
     return Fetched(
         partition,
         messages[-1].offset() + 1,
-        [message.offset() for message in messages],
+        list(map(_Event.offset, messages)),
         [message.timestamp()[1] for message in messages],
-        [message.key() for message in messages],
-        [message.value() for message in messages],
+        list(map(_Event.key, messages)),
+        list(map(_Event.value, messages)),
         -1 if (epoch := messages[-1].leader_epoch()) is None else epoch,
     )
 

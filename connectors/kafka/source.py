@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from itertools import compress
+from typing import Any, Literal
 
 from streamgmm.connectors.codecs.messages import MessageDecoder
 from streamgmm.connectors.kafka.client import (
@@ -153,26 +154,28 @@ class TopicSource(ABC):
     def _decode(self, polled: list[Fetched]) -> Batch:
         sources: list[str] = []
         keys: list[bytes | None] = []
-        values: list[bytes] = []
+        values: list[Any] = []
         timestamps: list[int] = []
         for fetched in polled:
             prefix = f"{fetched.partition}:"
-            messages = zip(fetched.offsets, fetched.timestamps, fetched.keys, fetched.values, strict=True)
-            for offset, timestamp, key, value in messages:
-                if value is None:
-                    self._tombstones += 1
-                    continue
-                sources.append(f"{prefix}{offset}")
-                # One byte past the limit shows that it is too long for an id, and still fits in a message.
-                keys.append(key and key[: MAX_ID_BYTES + 1])
-                values.append(value)
-                timestamps.append(timestamp)
+            sources += [f"{prefix}{offset}" for offset in fetched.offsets]
+            keys += fetched.keys
+            values += fetched.values
+            timestamps += fetched.timestamps
+        if None in values:
+            kept = [value is not None for value in values]
+            self._tombstones += kept.count(False)
+            sources, keys = list(compress(sources, kept)), list(compress(keys, kept))
+            values, timestamps = list(compress(values, kept)), list(compress(timestamps, kept))
         if not values:
             return EMPTY_BATCH
         # A client is asked for a number of messages, so the last ones' size has to stand for the next ones'.
         self._messages_a_poll = max(1, MAX_BATCH_BYTES * len(values) // (sum(map(len, values)) + 1))
+        # One byte past the limit shows that a key is too long for an id, and still fits in a message.
+        cut = slice(MAX_ID_BYTES + 1)
+        keys = [key and key[cut] for key in keys]
         ids = [
-            key.decode(errors="backslashreplace") if key else source
+            key.decode("utf-8", "backslashreplace") if key else source
             for key, source in zip(keys, sources, strict=True)
         ]
         return self._decoder.decode(values, ids, sources, keys, timestamps)
