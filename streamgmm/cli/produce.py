@@ -38,7 +38,9 @@ def produce(
     cluster: Cluster,
     fields: FieldNames,
 ) -> None:
-    """Replay files onto a Kafka topic: one message a row, keyed by its id.
+    """Replay files onto a Kafka topic.
+
+    Each row becomes one message, keyed by its id.
 
     \b
     Example:
