@@ -4,7 +4,11 @@ import base64
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING
 from urllib.error import HTTPError
+
+if TYPE_CHECKING:
+    from requests import Response
 
 
 def basic_authorization(login: str) -> str:
@@ -12,10 +16,10 @@ def basic_authorization(login: str) -> str:
     return f"Basic {base64.b64encode(login.encode()).decode()}"
 
 
-def retry_after(error: HTTPError) -> float:
+def retry_after(answer: "HTTPError | Response") -> float:
     """The seconds that an answer asks to wait, as a number or as a date (RFC 9110, 10.2.3); else 0."""
-    asked = error.headers.get("Retry-After", "").strip()
-    with suppress(ValueError):
+    asked = answer.headers.get("Retry-After", "").strip()
+    with suppress(ValueError, OverflowError):
         return (
             float(asked)
             if asked.isdecimal()

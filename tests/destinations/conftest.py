@@ -56,6 +56,21 @@ def server():
 
 
 @pytest.fixture
+def waits(monkeypatch):
+    """The seconds that a sender would have waited before each retry."""
+
+    class Hurried(threading.Condition):
+        def wait_for(self, predicate, timeout=None):
+            if threading.current_thread() is threading.main_thread():
+                return super().wait_for(predicate, timeout)
+            return waits.append(timeout)
+
+    waits = []
+    monkeypatch.setattr(sender, "Condition", Hurried)
+    return waits
+
+
+@pytest.fixture
 def command(tmp_path, known_model):
     rows = saved(tmp_path / "x.npy", STREAM)
     return "consume", rows, "--model", known_model, "--state", "state"

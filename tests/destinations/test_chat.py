@@ -58,6 +58,14 @@ def test_a_failure_is_retried_and_a_rejection_shows_its_reason(server, urls, cap
     assert "s3cr3t" not in ours
 
 
+@pytest.mark.parametrize("service", ["mattermost", "slack"])
+def test_a_retry_waits_for_as_long_as_the_service_asks(server, urls, waits, service):
+    server.statuses, server.headers = [429, 503], {"Retry-After": "120"}
+    deliver(urls[service], notice())
+    assert waits == [120, 120]
+    assert len(bodies(server)) == 1
+
+
 def test_without_apprise_the_error_names_the_extra(cli, command, urls, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     assert "streamgmm[chat]" in cli(*command, "--alerts", urls["mattermost"], code=1).stderr

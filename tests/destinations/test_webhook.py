@@ -2,7 +2,6 @@
 
 import base64
 import json
-import threading
 from email.utils import formatdate
 from pathlib import Path
 
@@ -77,16 +76,7 @@ def test_an_alert_that_is_rejected_does_not_block_the_rest(server):
     ("header", "seconds"),
     [("120", 120), (formatdate(2**32, usegmt=True), 3600), ("soon", 0.01), ("-5", 0.01)],
 )
-def test_a_retry_waits_for_as_long_as_the_service_asks(server, monkeypatch, header, seconds):
-    waits = []
-
-    class Hurried(threading.Condition):
-        def wait_for(self, predicate, timeout=None):
-            if threading.current_thread() is threading.main_thread():
-                return super().wait_for(predicate, timeout)
-            return waits.append(timeout)
-
-    monkeypatch.setattr(sender, "Condition", Hurried)
+def test_a_retry_waits_for_as_long_as_the_service_asks(server, waits, header, seconds):
     server.statuses, server.headers = [429], {"Retry-After": header}
     deliver(server.url, notice())
     assert waits == [seconds]
