@@ -13,9 +13,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from streamgmm.mixture.kmeans import distance_offsets
 from streamgmm.mixture.linalg import squared_norms, tile_size
 from streamgmm.mixture.neighbours import nearest_rows
-from streamgmm.mixture.rounding import fastest_linear
+from streamgmm.mixture.rounding import Points, Rounded, rounded_if_faster
 from streamgmm.mixture.rows import Rows, fingerprints
 from streamgmm.mixture.sample import Sample, as_copies, distinct
 
@@ -39,7 +40,7 @@ class _Neighbourhood:
     For rows of equal length that is their cosine, seen from the middle of all rows.
     """
 
-    references: Tensor  # (n, D), in random order
+    points: Points  # the rows (n, D) to search among, in random order
     copies: Tensor  # (n,): how many rows each counts as
     centre: Tensor  # (D,)
     radius: float  # their median squared distance from it
@@ -53,7 +54,7 @@ class _Neighbourhood:
         gaps = nearest_rows(probes, x, _NEIGHBOURS)[0][:, -1]
         least = float(gaps.quantile(_USUAL)) * (1 + _SPREAD / math.sqrt(x.shape[1]))
         reaches = least, _WILD * float(lengths.quantile(0.9))
-        plain = cls(x, torch.ones_like(lengths), centre, float(lengths.median()), *reaches)
+        plain = cls(rounded_if_faster(x), torch.ones_like(lengths), centre, float(lengths.median()), *reaches)
         # A row that recurs, such as a fixed log line, is its own neighbour. A failing embedder's is not.
         copies = as_copies(sample.weight)
         if sample.is_wide:
@@ -63,7 +64,7 @@ class _Neighbourhood:
 
     @property
     def chance_similarity(self) -> float:
-        rows, features = self.references.shape
+        rows, features = len(self.points), len(self.centre)
         return min(_CHANCE * math.sqrt(2 * math.log(rows) / features), _CLOSE)
 
     def isolated(self, x: Tensor, similarity: float) -> Tensor:
@@ -71,11 +72,11 @@ class _Neighbourhood:
         typical = squared_norms(x - self.centre) + self.radius
         reach = ((1 - similarity) * typical).clamp_(self.least_reach, self.most_reach) - squared_norms(x)
         found, short = x.new_zeros(len(x)), torch.arange(len(x), device=x.device)
-        start, stop, linear = 0, _FIRST_REFERENCES, fastest_linear(self.references)
-        while len(short) and len(references := self.references[start:stop]):
-            weight, bias = -2 * references, squared_norms(references)
-            for rows in torch.split(short, max(tile_size(x) // max(references.shape), 256)):
-                within = linear(x.index_select(0, rows), weight, bias).le_(reach[rows, None])
+        start, stop = 0, _FIRST_REFERENCES
+        points = Rounded.of(x) if isinstance(self.points, Rounded) else x
+        while len(short) and len(references := self.points[start:stop]):
+            for rows in torch.split(short, max(tile_size(x) // (4 * max(len(references), x.shape[1])), 256)):
+                within = distance_offsets(points[rows], references).le_(reach[rows, None])
                 found[rows] += within @ self.copies[start:stop]
             short, start, stop = short[found[short] < _NEIGHBOURS], stop, 2 * stop
         return found < _NEIGHBOURS

@@ -60,16 +60,18 @@ def _folds(sample: Sample, cluster: Tensor) -> Tensor:
     return sample.fold
 
 
-def out_of_fold_scores(mstep: MStep, rows: Rows, sample: Sample, em: EMState) -> Scores:
-    """Scores of the sample's first rows (all, if it is complete) as if the run had never seen them."""
+def out_of_fold_scores(mstep: MStep, rows: Rows, sample: Sample, em: EMState) -> tuple[Scores, Tensor]:
+    """Scores of the sample's first rows (all, if it is complete) as if the run had never seen them.
+
+    Also the cluster (n,) that the run itself gives each row of the sample.
+    """
     score = partial(assign, exact=mstep.is_textbook)
     if sample.complete or sample.in_groups:  # outside the sample, a group's other rows are not known
         scores, resp = score(em.mixture, sample.x)
         resp, fold = resp.weighted(sample.weight), _folds(sample, scores.cluster)
         folds = _held_out(mstep, sample.x, resp, em.statistics.origin, fold, mstep.family.passes)
-        return Scores.join([score(mixture, x)[0] for mixture, x in folds])[
-            fold.argsort(stable=True).argsort()
-        ]
+        unseen = Scores.join([score(mixture, x)[0] for mixture, x in folds])
+        return unseen[fold.argsort(stable=True).argsort()], scores.cluster
     weight = sample.weight.new_ones(len(rows.x)) if rows.weight is None else rows.weight.clone()
     if sample.in_runs:
         held, place = slice(sample.first_fold), rows.shard.place
@@ -81,4 +83,5 @@ def out_of_fold_scores(mstep: MStep, rows: Rows, sample: Sample, em: EMState) ->
     statistics = mstep.family.empty(em.statistics.origin, mstep.rank)
     for _ in range(mstep.family.passes):
         statistics, _ = full_pass(rows, mstep, em.mixture, statistics, weight)
-    return score(mstep.maximise(statistics), sample.x[held])[0]
+    unseen = score(mstep.maximise(statistics), sample.x[held])[0]
+    return unseen, most_probable(em.mixture, sample.x, exact=mstep.is_textbook)

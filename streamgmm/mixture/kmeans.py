@@ -8,26 +8,43 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture.linalg import linear, spans, squared_norms, tile_size
-from streamgmm.mixture.rounding import Linear
+from streamgmm.mixture.rounding import RELATIVE_ERROR, Points, Rounded, rounded_if_faster
 from streamgmm.mixture.searching import row_argmin
 
 _CONVERGED_SHARE = 0.002
+_PROBES = 256  # rows, which show how wide a group is
+_ERRORS_IN_A_GROUP = 20  # rounding errors in its squared width, at least, for rounded rows to place it
+_ROUNDED_TILE = 1 << 18  # products; they come so fast that they must stay in a smaller cache
 
 
-def distance_offsets(x: Tensor, centres: Tensor, multiply: Linear = linear) -> Iterator[Tensor]:
-    """Squared distances less the rows' squared lengths, (m, K) for each chunk of rows."""
-    if len(x) < len(centres):  # the smaller of the two is scaled
-        x, weight = -2 * x, centres
-    else:
-        weight = -2 * centres
-    bias = squared_norms(centres)
-    chunks = spans(len(x), max(tile_size(x) // len(centres), 256))
-    return (multiply(x[rows], weight, bias) for rows in chunks)
+def distance_offsets(x: Points, centres: Points) -> Tensor:
+    """Squared distances (n, K) less the rows' squared lengths. If either side is rounded, so is the other."""
+    if isinstance(x, Rounded) or isinstance(centres, Rounded):
+        return Rounded.of(x).offsets(Rounded.of(centres))
+    left, right = (-2 * x, centres) if len(x) < len(centres) else (x, -2 * centres)  # scale the smaller
+    return linear(left, right, squared_norms(centres))
 
 
-def nearest(x: Tensor, centres: Tensor, multiply: Linear = linear) -> Tensor:
+def offsets_in_chunks(x: Points, centres: Tensor) -> Iterator[Tensor]:
+    """`distance_offsets`, for as many rows at a time as stay in the cache."""
+    rounded = isinstance(x, Rounded)
+    targets, tile = (Rounded.of(centres), _ROUNDED_TILE) if rounded else (centres, tile_size(centres))
+    return (distance_offsets(x[rows], targets) for rows in spans(len(x), max(tile // len(centres), 256)))
+
+
+def nearest(x: Points, centres: Tensor) -> Tensor:
     """The index (n,) of each row's nearest centre."""
-    return torch.cat([row_argmin(offsets) for offsets in distance_offsets(x, centres, multiply)])
+    return torch.cat([row_argmin(offsets) for offsets in offsets_in_chunks(x, centres)])
+
+
+def rounded_for(x: Tensor, groups: int) -> Points:
+    """The rows, which are in random order, rounded if that is faster and still tells so many groups apart."""
+    if (points := rounded_if_faster(x)) is x:
+        return x
+    probes = x[-_PROBES:]
+    offsets, squares = distance_offsets(probes, x[:groups]).amin(1), squared_norms(probes)
+    widths = (offsets + squares) / squares.clamp_min(1e-30)
+    return points if widths.quantile(0.05) > _ERRORS_IN_A_GROUP * RELATIVE_ERROR else x
 
 
 def centroids(x: Tensor, weight: Tensor, labels: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,13 +57,14 @@ def centroids(x: Tensor, weight: Tensor, labels: Tensor, fallback: Tensor) -> tu
 
 
 def lloyd(
-    x: Tensor, weight: Tensor, centres: Tensor, max_iter: int, multiply: Linear = linear
+    x: Tensor, weight: Tensor, centres: Tensor, max_iter: int, points: Points | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Centres and labels, once hardly any row changes its centre."""
-    labels = nearest(x, centres, multiply)
+    """Centres and labels, once hardly any row changes its centre. `points` may be the rows rounded."""
+    points = x if points is None else points
+    labels = nearest(points, centres)
     for _ in range(max_iter):
         centres, _ = centroids(x, weight, labels, centres)
-        previous, labels = labels, nearest(x, centres, multiply)
+        previous, labels = labels, nearest(points, centres)
         if int((labels != previous).sum()) <= _CONVERGED_SHARE * len(x):
             break
     return centres, labels
@@ -67,6 +85,14 @@ def draw_rows(weight: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     return torch.searchsorted(cumulative, targets, right=True).clamp_max_(len(weight) - 1)
 
 
+def _distances_from(candidates: Tensor, x: Points, squares: Tensor) -> Tensor:
+    """Squared, (m, n), to rows of these squared lengths."""
+    if isinstance(x, Rounded):
+        rounded = Rounded.of(candidates)
+        return rounded.offsets(x).add_(rounded.squares[:, None]).clamp_min_(0)
+    return linear(x, -2 * candidates, squared_norms(candidates)).T.contiguous().add_(squares).clamp_min_(0)
+
+
 def kmeans_plus_plus(
     x: Tensor,
     weight: Tensor,
@@ -74,7 +100,7 @@ def kmeans_plus_plus(
     rng: np.random.Generator,
     given: Tensor | None = None,
     trials: int | None = None,
-    multiply: Linear = linear,
+    points: Points | None = None,
 ) -> Tensor:
     """Each centre is the best of a few rows, drawn in proportion to their squared distance from the rest.
 
@@ -87,8 +113,7 @@ def kmeans_plus_plus(
     while (have := len(given) + len(chosen)) < count:
         picks = min(max(have // 4, 1), count - have, 32)
         candidates = draw_rows(weight * gaps, picks * trials, rng)
-        distances = multiply(x, -2 * x[candidates], squares[candidates]).T.contiguous()
-        distances.add_(squares).clamp_min_(0)
+        distances = _distances_from(x[candidates], x if points is None else points, squares)
         for some in spans(len(candidates), trials):
             narrowed = torch.minimum(distances[some], gaps)
             best = (narrowed @ weight).argmin(0, keepdim=True)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.kmeans import distance_offsets
+from streamgmm.mixture.kmeans import distance_offsets, offsets_in_chunks, rounded_for
 from streamgmm.mixture.linalg import spans, squared_norms
-from streamgmm.mixture.searching import smallest
+from streamgmm.mixture.searching import counts_below, smallest
 
 _MIN_ROWS = 3000  # with fewer, ordinary topics are small groups too
 _MIN_PROBES = 1024  # rows; they give the mutual share to within 0.01
@@ -26,7 +26,9 @@ MAX_GROUP = 12  # rows; a larger one may be a whole topic, which will come again
 
 def nearest_rows(queries: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The squared distances and positions (m, count) of each query's nearest rows, the nearest first."""
-    offsets, positions = zip(*(smallest(chunk, count) for chunk in distance_offsets(queries, x)), strict=True)
+    offsets, positions = zip(
+        *(smallest(chunk, count) for chunk in offsets_in_chunks(queries, x)), strict=True
+    )
     return torch.cat(offsets).add_(squared_norms(queries)[:, None]).clamp_min_(0), torch.cat(positions)
 
 
@@ -35,10 +37,11 @@ def comes_in_groups(x: Tensor) -> bool:
     if len(x) < _MIN_ROWS:
         return False
     probes, mutual = min(max(_PROBED_PAIRS // len(x), _MIN_PROBES), len(x)), 0
+    points = rounded_for(x, len(x) // MAX_GROUP)
     for some in spans(probes, _PROBES_AT_A_TIME):
-        closest = nearest_rows(x[some], x, 2)[1][:, 1]
-        offsets = torch.cat(list(distance_offsets(x[closest], x)))
-        mutual += int(((offsets < offsets[:, some].diagonal()[:, None]).sum(1) <= _NEIGHBOURS).sum())
+        closest = smallest(distance_offsets(x[some], points), 2)[1][:, 1]
+        offsets = distance_offsets(x[closest], points)
+        mutual += int((counts_below(offsets, offsets[:, some].diagonal()[:, None]) <= _NEIGHBOURS).sum())
         error = math.sqrt(_MUTUAL_SHARE * (1 - _MUTUAL_SHARE) * some.stop)
         if mutual < _MUTUAL_SHARE * some.stop - _STANDARD_ERRORS * error:
             return False

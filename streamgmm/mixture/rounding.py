@@ -1,6 +1,6 @@
 """Products of rows that are rounded to bytes, which some processors multiply four times as fast as floats."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from streamgmm.mixture.linalg import linear
+from streamgmm.mixture.table import Table
 from streamgmm.mixture.torch_internals import has_fast_int8, int8_linear
 
 Array = NDArray[Any]
-Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 RELATIVE_ERROR = 0.005
 """Of a squared distance from rounded rows, as a share of their squared lengths. It is seldom larger."""
@@ -34,14 +34,34 @@ def whole_products(x: Tensor, weight: Tensor) -> Tensor:
     return (int8_linear if has_fast_int8() else linear)(x, weight).int().contiguous()
 
 
-def rough_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """As `linear`, from rounded rows."""
-    (left, left_steps, _), (right, right_steps, _) = (in_bytes(m.contiguous().numpy()) for m in (x, weight))
-    products = whole_products(left, right).float().mul_(torch.from_numpy(left_steps)[:, None])
-    return torch.addcmul(bias, products, torch.from_numpy(right_steps), out=products)
+@dataclass(frozen=True, eq=False)
+class Rounded(Table):
+    """Rows that are rounded once, for many searches."""
+
+    whole: Tensor  # (n, D)
+    steps: Tensor  # (n,)
+    squares: Tensor  # (n,): their squared lengths before rounding
+
+    @classmethod
+    def of(cls, x: "Points") -> "Rounded":
+        if isinstance(x, Rounded):
+            return x
+        whole, steps, squares = in_bytes(x.contiguous().numpy())
+        return cls(whole, torch.from_numpy(steps), torch.from_numpy(squares))
+
+    def offsets(self, centres: "Rounded") -> Tensor:
+        """The squared distances (n, K), less these rows' squared lengths."""
+        from streamgmm.mixture.search_loops import to_offsets
+
+        products = whole_products(self.whole, centres.whole)
+        to_offsets(products.numpy(), self.steps.numpy(), centres.steps.numpy(), centres.squares.numpy())
+        return products.view(torch.float32)
 
 
-def fastest_linear(x: Tensor) -> Linear:
-    """For a search among these rows in which `RELATIVE_ERROR` does no harm."""
+Points = Tensor | Rounded
+
+
+def rounded_if_faster(x: Tensor) -> Points:
+    """For searches among these rows in which `RELATIVE_ERROR` does no harm."""
     large = len(x) >= _MIN_ROWS and x.shape[1] >= _MIN_FEATURES
-    return rough_linear if large and x.is_cpu and x.dtype == torch.float32 and has_fast_int8() else linear
+    return Rounded.of(x) if large and x.is_cpu and x.dtype == torch.float32 and has_fast_int8() else x

@@ -107,12 +107,16 @@ def _multipliers(count: int, device: torch.device) -> Tensor:
     return torch.from_numpy(odd.view(np.int64)).to(device)
 
 
-def fingerprints(x: Tensor) -> Tensor:
-    """A 64-bit hash (n,) of each row's values."""
+def fingerprints(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A 64-bit hash (n,) of each row's values, as `dtype` if that is given."""
     hashes = torch.empty(len(x), dtype=torch.int64, device=x.device)
     for rows in spans(len(x), (1 << 17 if x.is_cpu else _GPU_BLOCK) // x.shape[1]):
-        words = (x[rows] + 0.0).view(torch.int32).long()  # adding zero turns -0.0 into 0.0
-        hashes[rows] = words.mul_(_multipliers(words.shape[1], x.device)).sum(1)
+        words = (x[rows].to(dtype or x.dtype) + 0.0).view(torch.int32)  # adding zero turns -0.0 into 0.0
+        multipliers = _multipliers(words.shape[1], x.device)
+        if x.is_cpu:  # twice as fast
+            np.einsum("ij,j->i", words.numpy(), multipliers.numpy(), out=hashes.numpy()[rows])
+        else:
+            hashes[rows] = words.long().mul_(multipliers).sum(1)
     return hashes
 
 

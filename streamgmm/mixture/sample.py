@@ -1,12 +1,13 @@
 """The rows that a fit is seeded and calibrated on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import spans
+from streamgmm.mixture.linalg import allocate, spans, tile_size
 from streamgmm.mixture.neighbours import comes_in_groups, neighbour_groups
 from streamgmm.mixture.ranks import Ranks
 from streamgmm.mixture.rows import Frame, fingerprints, require_finite, to_tensor
@@ -65,10 +66,14 @@ def distinct(prints: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return values, first, copy_of
 
 
+def _chunks(x: Tensor) -> Iterator[slice]:
+    return spans(len(x), tile_size(x) // (8 * x.shape[1]))
+
+
 def _shuffled(raw: Tensor, first: Tensor, rng: np.random.Generator) -> Tensor:
     """A random order of the rows `raw[first]` that survives reordering, shifting or scaling the input."""
     direction = torch.from_numpy(rng.normal(size=raw.shape[1]) / raw.shape[1]).to(raw.device)
-    along = torch.cat([raw[rows].double() @ direction for rows in spans(len(raw), 4096)])[first]
+    along = torch.cat([raw[rows].double() @ direction for rows in _chunks(raw)])[first]
     return along.argsort(stable=True)[torch.from_numpy(rng.permutation(len(first))).to(raw.device)]
 
 
@@ -88,9 +93,7 @@ def draw_sample(
     raw = read_rows(shard, device, position)
     require_finite(raw, position)
     # Hashed as float64, so that the same values give the same order whatever their type.
-    _, first, copy_of = distinct(
-        torch.cat([fingerprints(raw[some].double()) for some in spans(len(raw), 4096)])
-    )
+    _, first, copy_of = distinct(fingerprints(raw, torch.float64))
     order = _shuffled(raw, first, rng)
     frame = shard.ranks.broadcast(Frame.around(raw[first[order[:1024]]], options.normalize, options.dtype))
     fold = contiguous_folds(position.to(device)[first[order]], shard.total, FOLDS)
@@ -101,9 +104,9 @@ def draw_sample(
     else:
         fold = torch.arange(len(order), device=device) * FOLDS // len(order)
     first, copy_of = first[order], order.argsort()[copy_of]
-    rows = raw.new_empty(len(first), raw.shape[1], dtype=frame.dtype)
-    for some in spans(len(first), 4096):
-        rows[some] = frame.transform(raw[first[some]])
+    rows = allocate(raw[:0].to(frame.dtype), len(first))
+    for some in _chunks(rows):
+        rows[some] = frame.transform(raw.index_select(0, first[some]))
     copies = rows.new_ones(len(raw)) if weight is None else weight[position].to(rows)
     totals = rows.new_zeros(len(first)).index_add_(0, copy_of, copies)
     sample = Sample(rows, totals, position.to(device)[first], fold, count <= size, in_runs)

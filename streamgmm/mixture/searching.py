@@ -15,6 +15,13 @@ def positions_at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     return rows, positions.sub_(rows, alpha=values.shape[1])
 
 
+def counts_below(values: Tensor, limits: Tensor) -> Tensor:
+    """How many (n,) of each row's values are under its limit (n, 1)."""
+    if not values.is_cpu:
+        return (values < limits).sum(1)
+    return torch.from_numpy(np.array([np.count_nonzero(row) for row in values.numpy() < limits.numpy()]))
+
+
 def smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The few smallest values of each row and their columns, in order. Consumes `values`."""
     if not values.is_cpu:

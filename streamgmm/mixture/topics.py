@@ -11,25 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd
-from streamgmm.mixture.linalg import linear, squared_distances, squared_norms
+from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd, rounded_for
+from streamgmm.mixture.linalg import squared_distances, squared_norms
 from streamgmm.mixture.linkage import Dendrogram, average_linkage, ward_linkage
 from streamgmm.mixture.neighbours import nearest_rows
-from streamgmm.mixture.rounding import RELATIVE_ERROR, Linear, fastest_linear
 from streamgmm.mixture.sample import as_copies
 
 _FRAGMENTS = 640  # a few for each topic; finer ones cost more, and are joined no better
-_FRAGMENT_ROWS = (
-    8,
-    32,
-)  # on average, least and most: the centre of fewer is noise, and more hide a rare topic
+_LEAST_ROWS, _MOST_ROWS = 8, 32  # on average; the centre of fewer is noise, and more hide a rare topic
 _MAX_FRAGMENTS = 1024  # bounds the cost where the sample is a whole input
 _MIN_FRAGMENT_ROWS = 3  # k-means++ is drawn to stray rows, and their fragments would join nothing
 _SELECTION_BIAS = 2.0  # times a random sample's error, as k-means groups rows that deviate the same way
 _TRIALS = 2  # of k-means++; with several centres for each topic, more would find no other
 _LLOYD_STEPS = 2
-_PROBES = 256  # rows, which show how large a fragment is
-_ERRORS_IN_A_FRAGMENT = 20  # rounding errors in its squared width, at least, for rounded rows to place it
 _LINKS = 2  # of a row, to the fragments that are next nearest
 _LONGEST_LINK = 4.0  # times the squared distance to its own; a fixed log line borders on nothing
 
@@ -42,12 +36,10 @@ class TopicTree:
 
     @classmethod
     def grow(cls, x: Tensor, weight: Tensor, rng: np.random.Generator) -> Self:
-        count = max(
-            min(len(x) // _FRAGMENT_ROWS[0], _FRAGMENTS), min(len(x) // _FRAGMENT_ROWS[1], _MAX_FRAGMENTS), 1
-        )
-        multiply = _product_for(x, count)
-        seeds = kmeans_plus_plus(x, weight, count, rng, trials=_TRIALS, multiply=multiply)
-        centres, labels = lloyd(x, weight, seeds, _LLOYD_STEPS, multiply)
+        count = max(min(len(x) // _LEAST_ROWS, _FRAGMENTS), min(len(x) // _MOST_ROWS, _MAX_FRAGMENTS), 1)
+        points = rounded_for(x, count)
+        seeds = kmeans_plus_plus(x, weight, count, rng, trials=_TRIALS, points=points)
+        centres, labels = lloyd(x, weight, seeds, _LLOYD_STEPS, points)
         copies = as_copies(weight)
         rows = weight.new_zeros(count).index_add_(0, labels, copies)
         kept = rows >= min(_MIN_FRAGMENT_ROWS, float(rows.max()))
@@ -67,15 +59,6 @@ class TopicTree:
         topic = self.dendrogram.cut(count).to(fragment.device)
         centres, _ = centroids(self.fragments, self.sizes, topic, self.fragments[:count])
         return topic[fragment], centres
-
-
-def _product_for(x: Tensor, count: int) -> Linear:
-    """The fastest, unless some fragments would be tiny beside their distance from the middle of the rows."""
-    if (fastest := fastest_linear(x)) is linear:
-        return linear
-    probes = x[-_PROBES:]
-    widths = nearest_rows(probes, x[:count], 1)[0][:, 0] / squared_norms(probes).clamp_min(1e-30)
-    return fastest if widths.quantile(0.05) > _ERRORS_IN_A_FRAGMENT * RELATIVE_ERROR else linear
 
 
 def _borders(distances: Tensor, near: Tensor, count: int) -> tuple[Tensor, Tensor]:

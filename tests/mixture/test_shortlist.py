@@ -111,7 +111,7 @@ def test_threads_change_nothing(monkeypatch):
     mixture, x = drawn()
     alone, shared = quick(mixture, x), pickle.loads(pickle.dumps(mixture))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(grouping, "_PAIRS_FOR_A_THREAD", 100)
+    monkeypatch.setattr(grouping, "_ITEMS_FOR_A_THREAD", 100)
     with ThreadPoolExecutor(4) as callers:
         for scores in callers.map(quick, [shared] * 8, [x] * 8):
             assert_same(scores, alone)
@@ -134,15 +134,6 @@ def test_distances_between_clusters_are_exact_for_the_nearest_and_never_understa
     assert (got >= exact - 0.01).all()
     gaps = ((torch.maximum(d, d.T) - allowance).fill_diagonal_(torch.inf).amin(1) for d in (got, exact))
     torch.testing.assert_close(*gaps, rtol=1e-4, atol=0)
-
-
-@pytest.mark.parametrize("features", [128, 1536])
-def test_distances_from_rounded_rows_are_within_the_stated_error(features):
-    x, centres = torch.randn(2, 200, features, generator=torch.Generator().manual_seed(0))
-    squares = x.square().sum(1, keepdim=True)
-    got = rounding.rough_linear(x, -2 * centres, centres.square().sum(1)) + squares
-    errors = (got - torch.cdist(x.double(), centres.double()) ** 2).abs()
-    assert (errors < rounding.RELATIVE_ERROR * squares).float().mean() > 0.99
 
 
 @pytest.mark.parametrize("threads", [1, 3])

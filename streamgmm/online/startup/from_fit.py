@@ -13,7 +13,7 @@ from torch import Tensor
 from streamgmm.fields import NO_FIELDS, Fields
 from streamgmm.mixture.crossfit import out_of_fold_scores
 from streamgmm.mixture.em import Progress
-from streamgmm.mixture.estep import Scores, most_probable
+from streamgmm.mixture.estep import Scores
 from streamgmm.mixture.fit import Fit, fit_mixture
 from streamgmm.mixture.linalg import spans
 from streamgmm.mixture.rows import Array, Frame
@@ -71,9 +71,8 @@ def fit_state(
         progress("calibrating", 0, 1)
     em, sample, frame, clusters = fit.em, fit.sample, fit.rows.frame, _first_clusters(fit)
     clusters.registry = clusters.registry.with_names(dict(enumerate(labels.names if labels else ())))
-    unseen = out_of_fold_scores(fit.mstep, fit.rows, sample, em)
+    unseen, cluster = out_of_fold_scores(fit.mstep, fit.rows, sample, em)
     baseline, scores = calibrate(clusters, sample, len(fit.rows), unseen)
-    cluster = most_probable(em.mixture, sample.x, exact=fit.mstep.is_textbook)
     times = fields.times if times is None else times
     memory = remember(
         clusters, sample, fit.rows.shard, on_host(cluster), scores, ids, texts, options.seed, times
