@@ -68,9 +68,9 @@ def arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:
     return tuple(tensor.contiguous().numpy() for tensor in tensors)
 
 
-def _sorted(cluster: Tensor) -> tuple[Tensor, Tensor]:
+def sorted_pairs(cluster: Tensor, clusters: int = 0) -> tuple[Tensor, Tensor]:
     """The stable order of the pairs by cluster, and how many each cluster has."""
-    sizes = torch.bincount(cluster)
+    sizes = torch.bincount(cluster, minlength=clusters)
     if not cluster.is_cpu:
         return cluster.int().argsort(stable=True), sizes
     return torch.from_numpy(_order(cluster.numpy())), sizes
@@ -78,7 +78,7 @@ def _sorted(cluster: Tensor) -> tuple[Tensor, Tensor]:
 
 def in_groups(cluster: Tensor, most: int) -> Iterator[tuple[int, Tensor]]:
     """For a loop of large products: a cluster and the positions (m,) of its pairs."""
-    order, sizes = _sorted(cluster)
+    order, sizes = sorted_pairs(cluster)
     for k, positions in enumerate(torch.split(order, sizes.tolist())):
         for some in spans(len(positions), most):
             yield k, positions[some]
@@ -88,7 +88,7 @@ def in_tiles(cluster: Tensor, most: int, least_height: int = 1) -> Iterator[tupl
     """For batches of small products: clusters (B,) and positions (B, m), padded with one past the last."""
     if not len(cluster):
         return
-    order, sizes = _sorted(cluster)
+    order, sizes = sorted_pairs(cluster)
     typical = len(cluster) // int(sizes.count_nonzero())
     height = min(1 << max(typical // 4, min(typical, least_height) - 1).bit_length(), _MAX_TILE_HEIGHT)
     tile_counts = (sizes + height - 1) // height

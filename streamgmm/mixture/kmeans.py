@@ -10,6 +10,7 @@ from torch import Tensor
 from streamgmm.mixture.linalg import linear, spans, squared_norms, tile_size
 from streamgmm.mixture.rounding import RELATIVE_ERROR, Points, Rounded, rounded_if_faster
 from streamgmm.mixture.searching import row_argmin
+from streamgmm.mixture.statistics import Responsibilities
 
 _CONVERGED_SHARE = 0.002
 _PROBES = 256  # rows, which show how wide a group is
@@ -49,11 +50,8 @@ def rounded_for(x: Tensor, groups: int) -> Points:
 
 def centroids(x: Tensor, weight: Tensor, labels: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
     """Each group's mean (K, D) and total weight (K,). An empty group keeps its fallback."""
-    sums = torch.zeros_like(fallback)
-    for rows in spans(len(x), tile_size(x) // x.shape[1]):
-        sums.index_add_(0, labels[rows], x[rows] * weight[rows, None])
-    sizes = weight.new_zeros(len(fallback)).index_add_(0, labels, weight)
-    return torch.where(sizes[:, None] > 0, sums / sizes[:, None], fallback), sizes
+    groups = Responsibilities.hard(labels, weight)
+    return groups.means(x, fallback), groups.totals(len(fallback))
 
 
 def lloyd(

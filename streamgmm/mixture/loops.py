@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from streamgmm.mixture.compiling import compiled, inner
+from streamgmm.mixture.simd import prefetch
 
 Array = NDArray[Any]
 
@@ -40,6 +41,16 @@ def to_bytes(x: Array, whole: Array, steps: Array, squares: Array) -> None:
         for j in range(x.shape[1]):
             whole[i, j] = np.int32(np.rint(x[i, j] * scale))
         steps[i], squares[i] = step, square
+
+
+@compiled
+def to_offsets(products: Array, row_steps: Array, steps: Array, squares: Array) -> None:
+    """Overwrite the int32 products (n, K) with the bits of `squares - 2 * x @ centres.T` as float32."""
+    for i in range(len(products)):
+        scale = np.float32(-2) * row_steps[i]
+        for k in range(len(steps)):
+            offset = np.float32(products[i, k]) * scale * steps[k] + squares[k]
+            products[i, k] = np.float32(offset).view(np.int32)
 
 
 @inner
@@ -108,6 +119,15 @@ def _deviate(x: Array, i: int, means: Array, k: int, deviations: Array, place: i
     return square
 
 
+@inner
+def _fetch_ahead(x: Array, row: Array, order: Array, start: int, axis: int) -> None:
+    """For each direction in turn, a quarter of one of the four rows from `start` on, as those lie anywhere."""
+    if axis < 16 and start + axis // 4 < len(order):
+        quarter = (x.shape[1] + 3) // 4
+        for j in range(axis % 4 * quarter, (axis % 4 + 1) * quarter, 16):
+            prefetch(x, row[order[start + axis // 4]], j)  # type: ignore[call-arg]
+
+
 @compiled
 def measure(
     order: Array,
@@ -167,8 +187,32 @@ def add_rows(
                 square[k, j] += share * deviations[size, j] * deviations[size, j]
             size += 1
         for axis in range(basis.shape[1]):
+            _fetch_ahead(x, row, order, start + size, axis)
             _add_four(sketch[k, axis], deviations, weights, _four_products(basis[k, axis], deviations))
         start += size
+
+
+@inner
+def _product(left: Array, right: Array) -> np.float32:
+    total = np.float32(0)
+    for j in range(len(left)):
+        total += left[j] * right[j]
+    return total
+
+
+@compiled
+def orthonormalise(bases: Array) -> None:
+    """The independent rows of each of (K, rank, D), in place, by modified Gram-Schmidt."""
+    for k in range(len(bases)):
+        for axis in range(bases.shape[1]):
+            unit = bases[k, axis]
+            scale = np.float32(1 / math.sqrt(_product(unit, unit) + 1e-30))
+            for j in range(len(unit)):
+                unit[j] *= scale
+            for later in range(axis + 1, bases.shape[1]):
+                along = _product(unit, bases[k, later])
+                for j in range(len(unit)):
+                    bases[k, later, j] -= along * unit[j]
 
 
 @compiled
@@ -176,9 +220,6 @@ def explain(vectors: Array, directions: Array, gains: Array, out: Array) -> None
     """Add to `out` (K, D) the part of each cluster's vector that its directions take off a distance."""
     for k in range(len(vectors)):
         for axis in range(directions.shape[1]):
-            along = np.float32(0)
-            for j in range(vectors.shape[1]):
-                along += directions[k, axis, j] * vectors[k, j]
-            along *= gains[k, axis]
+            along = gains[k, axis] * _product(directions[k, axis], vectors[k])
             for j in range(vectors.shape[1]):
                 out[k, j] += along * directions[k, axis, j]

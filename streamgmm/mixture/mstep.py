@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from streamgmm.mixture.estep import Mixture, accumulate
 from streamgmm.mixture.families import FAMILIES, Gaussians, Prior
-from streamgmm.mixture.linalg import spans, tile_size
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.variational import corrected
 from streamgmm.options import FitOptions
@@ -89,16 +87,12 @@ class MStep:
         self, x: Tensor, resp: Responsibilities, fallback_means: Tensor, passes: int | None = None
     ) -> Statistics:
         """Centred statistics of these rows alone. A cluster with no rows stays at its fallback mean."""
-        count, sums = resp.totals(len(fallback_means))[:, None], torch.zeros_like(fallback_means)
-        for some in spans(len(resp), tile_size(x) // (8 * x.shape[1])):
-            rows = x.index_select(0, resp.row[some]).mul_(resp.weight[some, None])
-            sums.index_add_(0, resp.cluster[some], rows)
-        statistics = self.family.empty(torch.where(count > 0, sums / count, fallback_means), self.rank)
-        for _ in range(passes or self.family.passes):
-            statistics.clear()
+        statistics = self.family.empty(resp.means(x, fallback_means), self.rank)
+        accumulate(self.family, statistics, x, resp)
+        for _ in range(1, passes or self.family.passes):
+            statistics = self.family.for_another_pass(statistics)
             accumulate(self.family, statistics, x, resp)
-            statistics = self.family.recentre(statistics)
-        return statistics
+        return self.family.recentre(statistics)
 
 
 Recipe = MStep

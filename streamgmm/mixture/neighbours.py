@@ -12,6 +12,7 @@ from torch import Tensor
 
 from streamgmm.mixture.kmeans import distance_offsets, offsets_in_chunks, rounded_for
 from streamgmm.mixture.linalg import spans, squared_norms
+from streamgmm.mixture.rounding import Points, Rounded
 from streamgmm.mixture.searching import counts_below, smallest
 
 _MIN_ROWS = 3000  # with fewer, ordinary topics are small groups too
@@ -24,12 +25,12 @@ _MUTUAL_SHARE = 0.89  # of rows; independent texts reach 0.88, and chunks of art
 MAX_GROUP = 12  # rows; a larger one may be a whole topic, which will come again
 
 
-def nearest_rows(queries: Tensor, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def nearest_rows(queries: Points, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The squared distances and positions (m, count) of each query's nearest rows, the nearest first."""
-    offsets, positions = zip(
-        *(smallest(chunk, count) for chunk in offsets_in_chunks(queries, x)), strict=True
-    )
-    return torch.cat(offsets).add_(squared_norms(queries)[:, None]).clamp_min_(0), torch.cat(positions)
+    chunks = offsets_in_chunks(queries, x)
+    offsets, positions = zip(*(smallest(chunk, count) for chunk in chunks), strict=True)
+    squares = queries.squares if isinstance(queries, Rounded) else squared_norms(queries)
+    return torch.cat(offsets).add_(squares[:, None]).clamp_min_(0), torch.cat(positions)
 
 
 def comes_in_groups(x: Tensor) -> bool:

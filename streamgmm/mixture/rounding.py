@@ -51,7 +51,7 @@ class Rounded(Table):
 
     def offsets(self, centres: "Rounded") -> Tensor:
         """The squared distances (n, K), less these rows' squared lengths."""
-        from streamgmm.mixture.search_loops import to_offsets
+        from streamgmm.mixture.loops import to_offsets
 
         products = whole_products(self.whole, centres.whole)
         to_offsets(products.numpy(), self.steps.numpy(), centres.steps.numpy(), centres.squares.numpy())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from streamgmm.mixture.em import Progress
 from streamgmm.mixture.estep import Mixture, expect, log_densities
-from streamgmm.mixture.kmeans import lloyd, nearest
+from streamgmm.mixture.kmeans import lloyd
 from streamgmm.mixture.linkage import Floats
 from streamgmm.mixture.mstep import MStep
 from streamgmm.mixture.sample import Sample
@@ -56,7 +56,7 @@ class _Sweep:
             self.trees = [topics, topics.by_ward()]
         else:  # directions from the middle say little about clusters in a few dimensions
             self.trees = [TopicTree.grow(self.x, self.weight, rng).by_ward()]
-        self.fragment = nearest(self.x, self.trees[0].fragments)
+        self.fragment = self.trees[0].fragment_of(self.x)
         self.likelihoods: dict[Choice, Floats] = {}
         self.entropies: dict[Choice, float] = {}
 

@@ -13,16 +13,16 @@ import operator
 from collections.abc import Callable
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
 
 def _lanes() -> int:
     """As many as let three vectors of sums, and their operands, stay in the registers."""
     features = numba.config.CPU_FEATURES
-    features = binding.get_host_cpu_features().flatten() if features is None else features
+    features = codegen.get_host_cpu_features() if features is None else features
     return 64 if "+avx512f" in features else 32
 
 
@@ -96,6 +96,19 @@ def store(_, matrix, row, column, vector):
         builder.store(values[3], _address(context, builder, signature, values), align=4)
 
     return (types.void(matrix, row, column, _VECTOR), generate) if _holds_vectors(matrix) else None
+
+
+@intrinsic
+def prefetch(_, matrix, row, column):
+    """Start to fetch the cache line of `matrix[row, column]`, without waiting for it."""
+
+    def generate(context, builder, signature, values):
+        address = builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t)
+        given = address, *map(ir.IntType(32), (0, 2, 1))  # for reading, into the second-level cache, as data
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), given)
+
+    return types.void(matrix, row, column), generate
 
 
 @intrinsic

@@ -59,7 +59,7 @@ def initial_state(
     progress("seeding", 0, _MAX_REASSIGNMENTS + 1)
     count, tree = choice.count, choice.tree
     if tree:
-        labels, centres = tree.partition(nearest(sample.x, tree.fragments), count)
+        labels, centres = tree.partition(tree.fragment_of(sample.x), count)
     else:
         centres = _centres(sample, frame, count, init, start, rng)
         labels = nearest(sample.x, centres)

@@ -5,7 +5,9 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
+from streamgmm.mixture.grouping import sorted_pairs
 from streamgmm.mixture.linalg import allocate
 from streamgmm.mixture.table import Table
 
@@ -32,6 +34,13 @@ class Responsibilities(Table):
 
     def totals(self, clusters: int) -> Tensor:
         return self.weight.new_zeros(clusters).index_add_(0, self.cluster, self.weight)
+
+    def means(self, x: Tensor, fallback: Tensor) -> Tensor:
+        """Each cluster's weighted mean (K, D) of the rows (n, D). One that has none keeps its fallback."""
+        order, sizes = sorted_pairs(self.cluster, len(fallback))
+        row, weight, totals = self.row[order], self.weight[order].to(x.dtype), self.totals(len(sizes))[:, None]
+        sums = embedding_bag(row, x, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weight)
+        return torch.where(totals > 0, sums / totals, fallback)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd, rounded_for
+from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd, nearest, rounded_for
 from streamgmm.mixture.linalg import squared_distances, squared_norms
 from streamgmm.mixture.linkage import Dendrogram, average_linkage, ward_linkage
 from streamgmm.mixture.neighbours import nearest_rows
@@ -44,7 +44,7 @@ class TopicTree:
         rows = weight.new_zeros(count).index_add_(0, labels, copies)
         kept = rows >= min(_MIN_FRAGMENT_ROWS, float(rows.max()))
         centres = centroids(x, weight, labels, centres)[0][kept]
-        distances, near = nearest_rows(x, centres, min(1 + _LINKS, len(centres)))
+        distances, near = nearest_rows(points, centres, min(1 + _LINKS, len(centres)))
         centres, sizes = centroids(x, weight, near[:, 0], centres)
         dissimilarity = _dissimilarity(centres, sizes, _sampling_errors(x, copies, near[:, 0], centres))
         border, links = _borders(distances, near, len(sizes))
@@ -53,6 +53,10 @@ class TopicTree:
     def by_ward(self) -> Self:
         """The same fragments joined by Ward's rule, which finds round blobs however they are placed."""
         return replace(self, dendrogram=ward_linkage(self.fragments, self.sizes))
+
+    def fragment_of(self, x: Tensor) -> Tensor:
+        """The nearest one (n,) to each row."""
+        return nearest(rounded_for(x, len(self.fragments)), self.fragments)
 
     def partition(self, fragment: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The topics (n,) of rows in these fragments, and a point (count, D) within each topic."""

@@ -97,6 +97,13 @@ class Gaussians(Table, ABC):
         return replace(statistics, origin=statistics.origin + shift, first=shift.zero_(), square=square)
 
     @classmethod
+    def for_another_pass(cls, statistics: Statistics) -> Statistics:
+        """Empty statistics that will sum the same rows better. Consumes its argument."""
+        statistics = cls.recentre(statistics)
+        statistics.clear()
+        return statistics
+
+    @classmethod
     def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
         """From the centred statistics of all clusters."""
         count = statistics.divisor

@@ -44,18 +44,26 @@ def _eigenvalues(statistics: Statistics) -> Tensor:
     return norms
 
 
+def _lift(dtype: torch.dtype) -> float:
+    """With so much of the identity added, directions that no row has used keep their place in the basis."""
+    return float(0.05 * torch.finfo(dtype).eps ** 0.5)
+
+
+def _lifted(sketch: Tensor, basis: Tensor, trace: Tensor, out: Tensor | None = None) -> Tensor:
+    """The sketch of `scatter / trace + lift * identity`."""
+    trace = trace.clamp_min(torch.finfo(sketch.dtype).tiny ** 0.5)[:, None, None]
+    return torch.div(sketch, trace, out=out).add_(basis, alpha=_lift(sketch.dtype))
+
+
 def _nystrom(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues (K, rank) and eigenvectors (K, rank, D) of scatters S, given `sketch = basis @ S`."""
-    # With a little of the identity added, directions that no row has used keep their place in the basis.
-    lift = 0.05 * torch.finfo(sketch.dtype).eps ** 0.5
-    trace = trace.clamp_min(torch.finfo(sketch.dtype).tiny ** 0.5)[:, None]
-    lifted = (sketch / trace[:, None]).add_(basis, alpha=lift)
+    lift, lifted = _lift(sketch.dtype), _lifted(sketch, basis, trace)
     core = small_products(lifted, basis.mT)
     factor = small_products(invert_lower(cholesky((core + core.mT) / 2)), lifted)
     values, rotation = torch.linalg.eigh((factor @ factor.mT).double())
     values = values.flip(1).clamp_min(lift / 2)
     vectors = small_products((rotation.flip(2) * values.rsqrt()[:, None]).mT.to(factor.dtype), factor)
-    return (values.to(factor.dtype) - lift).clamp_min(0) * trace, vectors
+    return (values.to(factor.dtype) - lift).clamp_min(0) * trace[:, None], vectors
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +119,19 @@ class LowRank(Gaussians):
             values, directions[some] = _nystrom(sketch[some], basis[some], trace[some])
             torch.mul(directions[some], values[:, :, None], out=sketch[some])
         return replace(statistics, basis=directions)
+
+    @classmethod
+    def for_another_pass(cls, statistics: Statistics) -> Statistics:
+        """Only the span of the next basis matters, and that is the sketch's. It needs no eigenvectors."""
+        sketch, basis = _sketch(statistics)
+        if not sketch.is_cpu or sketch.dtype != torch.float32:
+            return super().for_another_pass(statistics)
+        from streamgmm.mixture.loops import orthonormalise
+
+        spanning = _lifted(sketch, basis, statistics.square.sum(1), out=allocate(sketch))
+        orthonormalise(spanning.numpy())
+        statistics.clear()
+        return replace(statistics, basis=spanning)
 
     @classmethod
     def prior(cls, statistics: Statistics, strength: float, ridge: float) -> Prior:
