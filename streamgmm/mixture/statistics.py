@@ -38,7 +38,11 @@ class Responsibilities(Table):
     def means(self, x: Tensor, fallback: Tensor) -> Tensor:
         """Each cluster's weighted mean (K, D) of the rows (n, D). One that has none keeps its fallback."""
         order, sizes = sorted_pairs(self.cluster, len(fallback))
-        row, weight, totals = self.row[order], self.weight[order].to(x.dtype), self.totals(len(sizes))[:, None]
+        row, weight, totals = (
+            self.row[order],
+            self.weight[order].to(x.dtype),
+            self.totals(len(sizes))[:, None],
+        )
         sums = embedding_bag(row, x, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weight)
         return torch.where(totals > 0, sums / totals, fallback)
 

@@ -39,6 +39,8 @@ class PretendedGPU(TorchFunctionMode):
                 return answers[function.__self__.__name__]
         if name in ("to", "cpu", "cuda"):
             return self.move(name, args[0], [*args[1:], *kwargs.values()])
+        if name == "numpy" and kwargs.get("force"):
+            return self.move("cpu", args[0], []).numpy(force=True)
         wanted = any(map(on_card, tensors))
         if wanted and name in ("numpy", "__array__"):
             raise TypeError("NumPy cannot read a tensor on the card")
