@@ -121,7 +121,7 @@ def _deviate(x: Array, i: int, means: Array, k: int, deviations: Array, place: i
 
 @inner
 def _fetch_ahead(x: Array, row: Array, order: Array, start: int, axis: int) -> None:
-    """For each direction in turn, a quarter of one of the four rows from `start` on, as those lie anywhere."""
+    """The four rows from `start` on lie anywhere, so each direction fetches a quarter of one."""
     if axis < 16 and start + axis // 4 < len(order):
         quarter = (x.shape[1] + 3) // 4
         for j in range(axis % 4 * quarter, (axis % 4 + 1) * quarter, 16):
