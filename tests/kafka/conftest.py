@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from kafka.cluster import ClusterMetadata
 from kafka_helpers import BRISK, CLIENTS, Cluster
 from local_broker import LocalBroker, NoBrokerError
 
@@ -10,8 +11,11 @@ EXISTING = os.environ.get("STREAMGMM_TEST_BROKER")
 
 
 @pytest.fixture(scope="session")
-def own_broker(tmp_path_factory):
-    """Also for tests that crash the broker or need its TLS port. CI may not skip for want of it."""
+def own_broker(tmp_path_factory, fork_server):
+    """Also for tests that crash the broker or need its TLS port. CI may not skip for want of it.
+
+    The fork server is named so that it warms up while the broker starts.
+    """
     try:
         with LocalBroker(tmp_path_factory.mktemp("broker")) as broker:
             yield broker
@@ -29,6 +33,7 @@ def client_name(request, monkeypatch):
 
 @pytest.fixture
 def _brisk(monkeypatch):
+    monkeypatch.setitem(ClusterMetadata.DEFAULT_CONFIG, "retry_backoff_ms", 5)  # no setting reaches this one
     for name, value in BRISK.items():
         monkeypatch.setenv(f"STREAMGMM_KAFKA_{name.upper().replace('.', '_')}", value)
 

@@ -17,7 +17,12 @@ from streamgmm.connectors.kafka.source import Subscription
 
 CLIENTS = ("kafka-python", "confluent")
 
-BRISK = {"retry.backoff.ms": "10", "fetch.max.wait.ms": "20", "heartbeat.interval.ms": "200"}
+BRISK = {
+    "retry.backoff.ms": "10",
+    "reconnect.backoff.ms": "10",
+    "fetch.max.wait.ms": "20",
+    "heartbeat.interval.ms": "200",
+}
 """Settings that shorten the clients' waits. The processes that live through a crash go without them."""
 
 one_client = pytest.mark.parametrize("client_name", ["confluent"], indirect=True)

@@ -6,6 +6,7 @@ import socket
 import socketserver
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import product
 from pathlib import Path
@@ -58,8 +59,9 @@ def alerting_address():
 
     class Alerting(socketserver.BaseRequestHandler):
         def handle(self):
-            while self.request.recv(4096):
-                self.request.sendall(bytes.fromhex("15030300020250 15030300020100"))  # and close_notify
+            with suppress(ConnectionError):
+                while self.request.recv(4096):
+                    self.request.sendall(bytes.fromhex("15030300020250 15030300020100"))  # and close_notify
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Alerting) as server:
         server.daemon_threads = True
