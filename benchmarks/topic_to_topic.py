@@ -21,7 +21,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import chdir, closing, contextmanager
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +30,7 @@ import confluent_kafka
 import inputs
 import kafka
 import numpy as np
-from harness import machine
+from harness import machine, restart_without_blas_pins
 
 from streamgmm.connectors.kafka.choice import choose_client
 from streamgmm.connectors.kafka.client import Client, Partition
@@ -42,9 +42,10 @@ PARTITIONS = 3
 FIT_ROWS = 15_000
 STREAMGMM = [sys.executable, "-m", "streamgmm"]
 ROLES = {
-    "learner": [],
-    "learner on a 10% sample": ["--no-records", "--learn-share", "0.1", "--threads", "1"],
-    "scorer": ["--no-learn", "--threads", "1"],
+    "learner": "--model model",
+    "learner on a 10% sample": "--model model --no-records --learn-share 0.1 --threads 1",
+    "scorer": "--model model --no-learn --threads 1",  # which also watches for incidents
+    "scorer of snapshots": "--snapshots published --no-learn --threads 1",
 }
 
 
@@ -145,23 +146,23 @@ def pass_through(client: Client, library: str, source: str, n_rows: int) -> Run:
     return Run(n_rows / (ended - started), n_rows / (cpu_after - cpu), 0)
 
 
-def consume_command(client: Client, source: str, sink: str, work: Path, options: list[str]) -> list:
-    command = [*STREAMGMM, "consume", "--bootstrap-servers", client.servers, "--topic", source, *options]
-    command += ["--group", sink, "--model", work / "model.safetensors", "--value-format", "float32"]
-    command += [] if "--no-learn" in options else ["--state", work / sink]
+def consume_command(client: Client, source: str, sink: str, options: str) -> list[str]:
+    command = [*STREAMGMM, "consume", "--bootstrap-servers", client.servers, "--topic", source]
+    command += ["--group", sink, "--value-format", "float32", *options.split()]
+    command += [] if "--no-learn" in options else ["--state", sink]
     return command if "--no-records" in options else [*command, "--output-topic", sink]
 
 
-def log_and_cpu_seconds(command: list) -> tuple[str, float]:
+def log_and_cpu_seconds(command: list[str]) -> tuple[str, float]:
     before = os.times()
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     after = os.times()
     return log, after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def consume(client: Client, source: str, work: Path, options: list[str], n_rows: int) -> Run:
+def consume(client: Client, source: str, options: str, n_rows: int) -> Run:
     with topic(client) as sink:
-        command = consume_command(client, source, sink, work, [*options, "--stop-at-end"])
+        command = consume_command(client, source, sink, f"{options} --stop-at-end")
         log, cpu = log_and_cpu_seconds(command)
         _, cpu_to_start = log_and_cpu_seconds(command)
         written = count_messages(client, sink)
@@ -170,7 +171,7 @@ def consume(client: Client, source: str, work: Path, options: list[str], n_rows:
     return Run(rate, n_rows / (cpu - cpu_to_start), flagged / n_rows)
 
 
-def throughput(client: Client, rows: np.ndarray, work: Path, repeats: int) -> None:
+def throughput(client: Client, rows: np.ndarray, repeats: int) -> None:
     runs = defaultdict(list)
     with topic(client) as source:
         with closing(TopicWriter(client, source)) as writer:
@@ -181,8 +182,8 @@ def throughput(client: Client, rows: np.ndarray, work: Path, repeats: int) -> No
         for _, library in product(range(repeats), BARE):
             runs[library, "the client alone"].append(pass_through(client, library, source, len(rows)))
             for role, options in ROLES.items():
-                chosen = [*options, "--kafka-client", library]
-                runs[library, role].append(consume(client, source, work, chosen, len(rows)))
+                chosen = f"{options} --kafka-client {library}"
+                runs[library, role].append(consume(client, source, chosen, len(rows)))
     baseline = Run(*np.median(runs["kafka-python", "the client alone"], axis=0))
     for (library, role), results in runs.items():
         run = Run(*np.median(results, axis=0))
@@ -193,7 +194,7 @@ def throughput(client: Client, rows: np.ndarray, work: Path, repeats: int) -> No
         )
 
 
-def latency(client: Client, options: list[str], rows: np.ndarray, work: Path) -> np.ndarray:
+def latency(client: Client, options: str, rows: np.ndarray) -> np.ndarray:
     """Milliseconds from `send` until the record is read back, one message at a time, with pauses."""
     rng, waits = np.random.default_rng(0), []
     with (
@@ -201,9 +202,7 @@ def latency(client: Client, options: list[str], rows: np.ndarray, work: Path) ->
         topic(client) as sink,
         closing(client.consumer(sink)) as consumer,
         closing(TopicWriter(client, source)) as writer,
-        subprocess.Popen(
-            consume_command(client, source, sink, work, options), stderr=subprocess.DEVNULL
-        ) as child,
+        subprocess.Popen(consume_command(client, source, sink, options), stderr=subprocess.DEVNULL) as child,
     ):
         try:
             consumer.seek(dict.fromkeys(partitions(sink), 0))
@@ -220,12 +219,22 @@ def latency(client: Client, options: list[str], rows: np.ndarray, work: Path) ->
     return np.array(waits[1:])  # the first waits for the process to start
 
 
-def latencies(client: Client, rows: np.ndarray, work: Path) -> None:
+def latencies(client: Client, rows: np.ndarray) -> None:
     for library, role in product(BARE, ("learner", "scorer")):
-        waits = latency(client, [*ROLES[role], "--kafka-client", library], rows, work)
+        waits = latency(client, f"{ROLES[role]} --kafka-client {library}", rows)
         p50, p99, worst = np.percentile(waits, [50, 99, 100])
         shown = f"median {p50:.0f} ms, p99 {p99:.0f} ms, worst {worst:.0f} ms of {len(waits):,}"
         print(f"{library:14}{role:8}a lone message: {shown}")
+
+
+def fit_and_publish(rows: np.ndarray, k: int) -> None:
+    np.save("x.npy", rows)
+    np.save("one.npy", rows[:1])
+    for command in (
+        f"fit x.npy -k {k} -o model",
+        "consume one.npy --model model --state state --snapshots published --no-records",
+    ):
+        subprocess.run([*STREAMGMM, *command.split()], check=True, stderr=subprocess.DEVNULL)
 
 
 def main() -> None:
@@ -240,14 +249,12 @@ def main() -> None:
     fitted, rows, k = rows_to_fit_and_stream(options.data, options.rows)
     print(f"{options.rows:,} messages, D={rows.shape[1]}, K={k}; {machine()}")
     gc.freeze()  # as the command does
-    with tempfile.TemporaryDirectory() as scratch:
-        work = Path(scratch)
-        np.save(work / "x.npy", fitted)
-        fit = [*STREAMGMM, "fit", work / "x.npy", "-k", str(k), "-o", work / "model.safetensors"]
-        subprocess.run(fit, check=True, stderr=subprocess.DEVNULL)
-        throughput(client, rows, work, options.repeats)
-        latencies(client, rows[: options.lone_messages + 1], work)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        fit_and_publish(fitted, k)
+        throughput(client, rows, options.repeats)
+        latencies(client, rows[: options.lone_messages + 1])
 
 
 if __name__ == "__main__":
+    restart_without_blas_pins()
     main()
