@@ -108,11 +108,10 @@ class Committer:
             self._held_alerts.append((coming, Unsent(alerts=result.alerts)))
             self._is_urgent |= any(alert.kind in INCIDENT_KINDS for alert in result.alerts)
             result = replace(result, alerts=[])
-        # A restart may cut an output back only if a checkpoint says that the output is this state's own.
-        needs_checkpoint |= not self._has_stored or (self._ids_can_escape and next_id > self._reserved_ids)
-        self._is_urgent |= needs_checkpoint
-        if needs_checkpoint or self._held:
-            self._held.append((coming if needs_checkpoint else 0, Unsent.pack(batch, result)))
+        sequence = coming if needs_checkpoint else self._awaited(next_id)
+        self._is_urgent |= sequence == coming
+        if sequence or self._held:
+            self._held.append((sequence, Unsent.pack(batch, result)))
             self._held_rows += len(batch)
         else:
             self._deliver(batch, result)
@@ -155,6 +154,14 @@ class Committer:
     def close(self) -> None:
         """Wait for the writer, so that the state's lock outlives it."""
         self._writer.shutdown()
+
+    def _awaited(self, next_id: int) -> int:
+        """The sequence number of the checkpoint that records must wait for, or 0."""
+        needed = next_id if self._ids_can_escape else 0
+        # A restart may cut an output back only if a checkpoint says that the output is this state's own.
+        if self._has_stored and needed <= self._reserved_ids:
+            return 0
+        return self._last.sequence + (not self._writing or needed > self._last.reserved_ids)
 
     def _is_due(self, caught_up: bool) -> bool:
         if self._is_urgent or (caught_up and self._held_alerts) or self._new_rows >= self._schedule.rows:

@@ -250,6 +250,16 @@ def test_held_results_are_bounded(tmp_path, known_model, disk, monkeypatch):
         assert run.result().rows == 5000
 
 
+def test_records_behind_the_first_batch_wait_for_no_checkpoint_of_their_own(tmp_path, known_model, disk):
+    source, sink = ArraySource(draw(1000)), ListSink()
+    with consuming(source, sink, model=known_model, state=tmp_path, batch_size=250) as run:
+        wait_for(lambda: source.read == 1000)
+        disk.set()
+        run.result()
+    assert len(sink.records) == 1000
+    assert Checkpoint.from_json(storage.read(tmp_path / CHECKPOINT).extra).sequence == 2
+
+
 def test_a_slow_sink_slows_the_source(known_model):
     source, ahead = ArraySource(draw(3000)), []
 
