@@ -147,6 +147,7 @@ def consume(
         from streamgmm.pipeline import consume as pipeline
 
         gc.freeze()  # or each full collection walks all of torch, and stalls the stream
+        click.get_current_context().call_on_close(gc.unfreeze)
         pipeline.consume(source, outputs, job, stop)
 
 

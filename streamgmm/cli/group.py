@@ -47,7 +47,7 @@ class Group(Subgroup):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As a process of its own, where collecting garbage would spend seconds on torch's modules."""
         gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         return super().__call__(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -67,6 +67,11 @@ class Group(Subgroup):
             if isinstance(error, StreamGMMError | OSError):
                 raise click.ClickException(_one_line(str(error))) from error
             raise
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # whose bindings would list all that is not freed as leaks
+        gc.freeze()
 
 
 def _long_name(option: click.Parameter) -> str:

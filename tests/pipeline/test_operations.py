@@ -11,6 +11,7 @@ import sys
 import threading
 from contextlib import suppress
 from http.client import HTTPConnection
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,12 @@ def test_help_imports_nothing_heavy():
     )
     assert "click" in imported
     assert not imported & {"torch", "numpy", "sklearn", "pyarrow", "kafka", "rich"}
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="triton is not installed")
+def test_a_process_that_has_loaded_triton_ends_without_a_word():
+    program = "import triton, streamgmm.cli; streamgmm.cli.main(['--help'])"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
 
 
 def test_options_come_from_the_environment(cli, tmp_path, known_model):
