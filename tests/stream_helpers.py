@@ -68,6 +68,9 @@ class ArraySource:
     def open(self, position, n_features):
         self.read = position["row"] if position else 0
 
+    def expect_width(self, n_features):
+        """Its rows have one width, which the pipeline compares with the model's."""
+
     def next_batch(self, max_rows):
         rows = self.rows[self.read : self.read + max_rows]
         if len(rows):

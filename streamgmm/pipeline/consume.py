@@ -53,15 +53,13 @@ def consume(source: Source, outputs: Outputs, job: Job, stop: Event | None = Non
         state = stack.enter_context(StateFolder(job.state, job.rollback_mb)) if job.state else None
         on_batch = _serve_metrics(tally, *job.metrics_address, stack) if job.metrics_address else None
         folder = SnapshotFolder(job.snapshots) if job.snapshots else None
-        start = _follow(folder, job, stop, stack) if folder and job.follows else _resume(state, job)
+        start = _follow(folder, source, job, stop, stack) if folder and job.follows else _resume(state, job)
         role, last = start.role, replace(start.checkpoint, rollback_mb=job.rollback_mb)
         if folder and job.learn:
             folder.check_turn(Published(last.sequence + 1, last.learner))
 
         n_features = None if role.model is None else role.model.n_features
         stack.enter_context(closing(source)).open(last.source, n_features)
-        if isinstance(role, Follower):
-            role.expect_width = lambda width: source.expect_width(width)
         for name, sink in outputs.all.items():
             stack.enter_context(closing(sink)).open(last.sinks.get(name))
 
@@ -97,8 +95,8 @@ def _width_votes(start: _Start, job: Job) -> WidthVotes | None:
     return votes
 
 
-def _follow(folder: SnapshotFolder, job: Job, stop: Event, stack: ExitStack) -> _Start:
-    follower = stack.enter_context(closing(Follower(folder, job.device, job.stream_changes)))
+def _follow(folder: SnapshotFolder, source: Source, job: Job, stop: Event, stack: ExitStack) -> _Start:
+    follower = stack.enter_context(closing(Follower(folder, job.device, job.stream_changes, source)))
     follower.open(stop)
     return _Start(follower, Checkpoint(), rows_wanted=1)
 

@@ -1,7 +1,7 @@
 """Scoring with a learner's newest snapshot, also while its traffic goes over to another embedder."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from threading import Event, Thread, current_thread
 from typing import Any
@@ -13,6 +13,7 @@ from streamgmm.mixture.rows import Array
 from streamgmm.online.block import Ints
 from streamgmm.online.model import Device, Model
 from streamgmm.pipeline.batch import Batch
+from streamgmm.pipeline.protocols import Source
 from streamgmm.pipeline.snapshots import Published, SnapshotFolder
 from streamgmm.results import Result
 
@@ -69,13 +70,21 @@ def _overwrite(result: Result, rows: Ints, other: Result, other_rows: Ints) -> N
 
 
 class Follower:
-    """The role of a scorer. A thread loads the snapshots, and alerts are the learner's job."""
+    """The role of a scorer. A thread loads the snapshots, and alerts are the learner's job.
 
-    def __init__(self, folder: SnapshotFolder, device: Device, stream_changes: Mapping[str, Any]) -> None:
+    The `source` of its batches is told when the model's width has changed.
+    """
+
+    def __init__(
+        self,
+        folder: SnapshotFolder,
+        device: Device,
+        stream_changes: Mapping[str, Any],
+        source: Source | None = None,
+    ) -> None:
         self.models: Models | None = None  # replaced as a whole, so read it once for each answer
-        self.expect_width: Callable[[int], None] = lambda n_features: None
-        """Called between two batches when the model's width has changed."""
         self._folder, self._device, self._stream_changes = folder, device, stream_changes
+        self._source = source
         self._loaded: Published | None = None
         self._closed = Event()
         self._thread = Thread(target=self._follow, name="snapshots", daemon=True)
@@ -96,8 +105,8 @@ class Follower:
     def answer(self, batch: Batch) -> tuple[Result, bool]:
         models = self.models
         assert models is not None
-        if batch.vectors.shape[1] != models.newest.n_features:
-            self.expect_width(models.newest.n_features)
+        if self._source and batch.vectors.shape[1] != models.newest.n_features:
+            self._source.expect_width(models.newest.n_features)
         return models.answer(batch), False
 
     def close(self) -> None:
