@@ -53,8 +53,7 @@ class CsvSink(LineSink):
 
 
 def _as_text(cells: pa.Array) -> pa.Array:
-    risky = pc.match_substring_regex(cells, _FORMULA)
-    if not risky.true_count:
+    if cells.null_count == len(cells) or not (risky := pc.match_substring_regex(cells, _FORMULA)).true_count:
         return cells
     risky = pc.and_not(risky, pc.match_substring_regex(cells, _PLAIN_NUMBER))
     return pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)

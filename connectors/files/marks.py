@@ -75,8 +75,9 @@ def vector_checksum(rows: Rows) -> int:
     """Leaves out each vector's last value: a writer may have been half-way through its digits."""
     checksum = len(rows)
     with np.errstate(over="ignore", invalid="ignore"):
-        for vector in rows.vectors:
-            checksum = zlib.crc32(vector[: max(1, len(vector) - 1)].astype("<f4").data, checksum)
+        for block in [rows.vectors] if isinstance(rows.vectors, np.ndarray) else rows.vectors:
+            values = block[..., : max(1, block.shape[-1] - 1)]
+            checksum = zlib.crc32(values.astype("<f4").tobytes(), checksum)
     return checksum
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.commands import FOREVER, iso_time
+from streamgmm.keywords import keywords
 from streamgmm.online.settings import LEARNING
 from streamgmm.online.storage import Snapshot
 from streamgmm.online.storage.migrations import present_values
@@ -56,6 +57,4 @@ def _annotation(note: dict[str, Any]) -> dict[str, Any]:
 def _keywords(texts: list[str | None], cluster: NDArray[np.int64], count: int) -> list[list[str]]:
     if not any(texts):
         return [[] for _ in range(count)]
-    from streamgmm.keywords import keywords  # which may be slow to import
-
     return keywords([text for text in texts if text], cluster[[bool(text) for text in texts]], count)
