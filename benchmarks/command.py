@@ -113,7 +113,9 @@ def in_python(case: Case, folder: Path, columns: dict[str, np.ndarray], batch_si
     def process() -> None:
         for start in range(0, len(x), batch_size):
             rows = slice(start, start + batch_size)
-            kept = {name: columns[name][rows] for name in ("text", "segment") if "kept" in case.fields}
+            kept = {
+                f"own_{name}": columns[name][rows] for name in ("text", "segment") if "kept" in case.fields
+            }
             model.process(x[rows], fields=kept or None, **{name: each[rows] for name, each in given.items()})
 
     return cpu_seconds(process)
