@@ -2,7 +2,8 @@
 
 import json
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from threading import Thread
 
 import pytest
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
@@ -31,6 +32,18 @@ one_client = pytest.mark.parametrize("client_name", ["confluent"], indirect=True
 
 def ids(run):
     return [record["id"] for record in parse_lines(run.stdout)]
+
+
+@contextmanager
+def serving(kind, handler):
+    """A `socketserver` of that kind on a free port of loopback, at its `address`."""
+    with kind(("127.0.0.1", 0), handler) as server:
+        server.daemon_threads, server.address = True, f"127.0.0.1:{server.server_address[1]}"
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def retrying(call):

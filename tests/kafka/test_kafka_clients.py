@@ -4,14 +4,13 @@ import json
 import socket
 import socketserver
 import struct
-import threading
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 import confluent_kafka
 import pytest
-from kafka_helpers import CLIENTS, Cluster, ids
+from kafka_helpers import CLIENTS, Cluster, ids, serving
 from stream_helpers import ListSink, consuming, describe, draw, saved, wait_for
 
 from streamgmm.connectors.kafka.client import Commit, Partition, retrying
@@ -96,13 +95,10 @@ def test_a_broker_that_offers_only_the_first_describe_cluster_is_not_asked_for_i
                     self.wfile.write(len(answer).to_bytes(4) + answer)
 
     port, asked, topic = int(own_kafka.address.split(":")[1]), set(), f"relayed-{own_kafka.client_name}"
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
-        relay.daemon_threads = True
-        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
-        options = ("--bootstrap-servers", f"127.0.0.1:{relay.server_address[1]}", "--topic", topic)
+    with serving(socketserver.ThreadingTCPServer, Relay) as relay:
+        options = ("--bootstrap-servers", relay.address, "--topic", topic)
         cli("produce", saved(Path("x.npy"), draw(20)), *options, "--partitions", 1)
         run = cli("consume", *options, "--model", known_model, "--stop-at-end")
-        relay.shutdown()
     assert ids(run) == list(range(20))
     assert METADATA in asked
     assert DESCRIBE_CLUSTER not in asked

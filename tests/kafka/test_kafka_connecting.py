@@ -4,7 +4,6 @@ import base64
 import json
 import socket
 import socketserver
-import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, ResourceType
-from kafka_helpers import CLIENTS, ids
+from kafka_helpers import CLIENTS, ids, serving
 from local_broker import LIMITED_USER, PASSWORD, USER
 from stream_helpers import draw, saved
 
@@ -63,11 +62,8 @@ def alerting_address():
                 while self.request.recv(4096):
                     self.request.sendall(bytes.fromhex("15030300020250 15030300020100"))  # and close_notify
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Alerting) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"127.0.0.1:{server.server_address[1]}"
-        server.shutdown()
+    with serving(socketserver.ThreadingTCPServer, Alerting) as server:
+        yield server.address
 
 
 def test_a_failure_to_connect_names_its_cause(spawn, own_broker, deaf_address, alerting_address, tmp_path):
@@ -121,11 +117,9 @@ def token_endpoint():
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        server.broken, server.url = False, f"http://127.0.0.1:{server.server_port}/token"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving(HTTPServer, Endpoint) as server:
+        server.broken, server.url = False, f"http://{server.address}/token"
         yield server
-        server.shutdown()
 
 
 def test_oauth_takes_a_token_from_an_endpoint_or_a_file(

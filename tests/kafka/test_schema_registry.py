@@ -2,10 +2,10 @@
 
 import json
 import struct
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from kafka_helpers import serving
 
 from streamgmm.connectors.codecs import avro
 from streamgmm.connectors.codecs.messages import MessageDecoder
@@ -27,17 +27,15 @@ def registry(monkeypatch):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Registry) as server:
+    with serving(HTTPServer, Registry) as server:
         server.refusals, server.waits = [], []
         monkeypatch.setattr(avro.time, "sleep", server.waits.append)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.shutdown()
 
 
 def decode(registry, *schema_ids):
     frames = [b"\0" + number.to_bytes(4) + b"\4" + struct.pack("<2f", 1, 2) + b"\0" for number in schema_ids]
-    decoder = MessageDecoder("avro", None, 2, f"http://127.0.0.1:{registry.server_port}")
+    decoder = MessageDecoder("avro", None, 2, f"http://{registry.address}")
     return decoder.decode(frames, range(len(frames)))
 
 
