@@ -2,11 +2,12 @@
 
 import json
 import re
+import string
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, Protocol
 from urllib.error import HTTPError
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 import msgspec
@@ -65,9 +66,11 @@ class Endpoint:
     """A URL to POST JSON to. A user and password in it are sent as basic authentication."""
 
     def __init__(self, url: SplitResult) -> None:
-        self._url = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+        # As a browser does, since urllib sends no space and nothing beyond ASCII.
+        path, query = (quote(part, string.punctuation) for part in (url.path, url.query))
+        self._url = url._replace(netloc=url.netloc.rpartition("@")[2], path=path, query=query).geturl()
         self._headers = {"Content-Type": "application/json"}
-        self.secrets = [url.netloc, url.path, url.query]
+        self.secrets = [url.netloc, path, query]
         if url.username is not None:
             authorization = basic_authorization(unquote(f"{url.username}:{url.password or ''}"))
             self._headers["Authorization"] = authorization

@@ -72,6 +72,13 @@ def test_an_alert_that_is_rejected_does_not_block_the_rest(server):
     assert "@here" not in body["text"]
 
 
+def test_a_url_is_escaped_where_it_is_not_yet(server):
+    paths = []
+    server.judge = lambda request, data: paths.append(request.path) or (200, "")
+    deliver(f"http://{server.address}/café/a%2Fb?room=on call&x=1", notice())
+    assert paths == ["/caf%C3%A9/a%2Fb?room=on%20call&x=1"]
+
+
 @pytest.mark.parametrize(
     ("header", "seconds"),
     [("120", 120), (formatdate(2**32, usegmt=True), 3600), ("soon", 0.01), ("-5", 0.01)],
