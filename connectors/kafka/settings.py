@@ -91,7 +91,7 @@ _FIXED = re.compile(
 )
 # Options of the command, and what Kubernetes sets for a service that is named streamgmm-kafka.
 _NOT_A_SETTING = re.compile(r"CONFIG|CLIENT|PORT(_.*)?|SERVICE_.*")
-_SERVER = re.compile(r"([\w.-]+|\[[\w:.%]+\])(:\d+)?")
+_SERVER = re.compile(r"([\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?")
 _PROPERTY = re.compile(r"([\w.-]+)\s*[=:]\s*(.*)")
 _JAAS_OPTION = re.compile(r"""\b(\w+)\s*=\s*(["'])(.*?)(?<!\\)\2""")
 
@@ -179,8 +179,11 @@ def _from_jaas(text: str) -> dict[str, str]:
 
 def _check_servers(text: str) -> str:
     servers = re.sub(r"\w+://|\s", "", text).strip(",")
-    if not all(map(_SERVER.fullmatch, servers.split(","))):
-        raise InputError("the bootstrap servers must be HOST:PORT,...; a login goes in --kafka-config")
+    for server in servers.split(","):
+        if not (parts := _SERVER.fullmatch(server)):
+            raise InputError("the bootstrap servers must be HOST:PORT,...; a login goes in --kafka-config")
+        if parts["port"] and not 0 < int(parts["port"]) < 2**16:  # a resolver may wrap it round to another
+            raise InputError("a bootstrap server's port must be from 1 to 65535")
     return servers
 
 

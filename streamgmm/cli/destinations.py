@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamgmm.cli.kafka_options import Cluster
+from streamgmm.cli.kafka_options import Cluster, check_topic_names
 from streamgmm.cli.shared import URL, LocalPath, bundle
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Destinations:
     def __post_init__(self) -> None:
         if self.no_records and (self.output or self.output_topic):
             raise click.UsageError("--no-records cannot go with --output or --output-topic")
+        check_topic_names(self.topics)
         for place in self.alerts:
             if (host := _URL_WITHOUT_SCHEME.match(place)) and not Path(host[1]).is_dir():
                 raise click.UsageError("start --alerts with https:// for a webhook, or with ./ for a file")

@@ -1,7 +1,7 @@
 """The options that say which Kafka to use, and what to read from it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +20,11 @@ _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
 
 Cluster = Callable[[], "Client"]
 """Loads the settings on first use, so that a run on files needs neither them nor the client."""
+
+
+def check_topic_names(names: Iterable[str]) -> None:
+    if wrong := [name for name in names if not _TOPIC.fullmatch(name)]:
+        raise click.UsageError(f"{wrong[0]!r} is no topic's name: Kafka allows letters, digits and . _ -")
 
 
 def _cluster(bootstrap_servers: str | None, kafka_config: Path | None, kafka_client: str) -> Cluster:
@@ -66,8 +71,7 @@ class Reading:
     schema_registry: str | None
 
     def __post_init__(self) -> None:
-        if wrong := [name for name in self.topics if not _TOPIC.fullmatch(name)]:
-            raise click.UsageError(f"{wrong[0]!r} is no topic's name: Kafka allows letters, digits and . _ -")
+        check_topic_names(self.topics)
 
     @property
     def topics(self) -> list[str]:

@@ -1,13 +1,14 @@
 """`streamgmm produce`."""
 
 import logging
+import math
 from contextlib import closing
 from dataclasses import replace
 
 import click
 
 from streamgmm.cli.inputs import basic_field_options, input_arguments
-from streamgmm.cli.kafka_options import Cluster, cluster_options
+from streamgmm.cli.kafka_options import Cluster, check_topic_names, cluster_options
 from streamgmm.cli.signals import stop_on_signal
 from streamgmm.connectors.codecs.fields import FieldNames
 
@@ -46,6 +47,10 @@ def produce(
     Example:
       streamgmm produce embeddings.parquet --topic embeddings --partitions 3
     """
+    check_topic_names([topic])
+    if rate and not math.isfinite(rate):
+        raise click.UsageError("--rate must be a finite number; leave it out for no limit")
+
     from streamgmm.connectors.files.listing import list_files
     from streamgmm.connectors.files.source import FileSource
     from streamgmm.connectors.kafka.replay import replay

@@ -157,6 +157,25 @@ def test_a_wrong_setting_is_refused_without_its_value(tmp_path, text, cause, cli
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("port", [0, 65_536])
+def test_a_port_out_of_range_is_refused(port):
+    with pytest.raises(StreamGMMError, match="from 1 to 65535"):
+        KafkaSettings.load(f"127.0.0.1:65535,127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("produce", "-", "--topic", "a b"), "'a b' is no topic's name"),
+        (("consume", "-", "--output-topic", "a/b"), "'a/b' is no topic's name"),
+        (("produce", "-", "--topic", "a", "--rate", "nan"), "--rate must be a finite number"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_any_connection(cli, monkeypatch, arguments, cause):
+    monkeypatch.delattr(KafkaSettings, "load")
+    assert cause in cli(*arguments, code=2).stderr
+
+
 @pytest.mark.parametrize(("mechanism", "library"), [("AWS_MSK_IAM", "botocore"), ("GSSAPI", "gssapi")])
 def test_a_missing_login_library_is_named(tmp_path, monkeypatch, mechanism, library):
     monkeypatch.setitem(sys.modules, library, None)
