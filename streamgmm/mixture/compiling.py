@@ -1,7 +1,7 @@
 """Compiling loops with Numba. It is slow to import, so import a module that uses this only when it is needed.
 
 Numba's cache does not see a change to another file, so a compiled function calls only those of its own,
-and the operations of `simd.py`.
+and those of `simd.py` and `tiles.py`.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 `in_groups` and `in_tiles` take each pair's cluster, and give positions of pairs, at most `most` at a time.
 """
 
+import platform
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,12 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from streamgmm.mixture.linalg import even_spans, spans
+from streamgmm.mixture.linalg import spans
 
 _MAX_TILE_HEIGHT = 2048
 _ITEMS_FOR_A_THREAD = 4096  # rows or pairs, at least, to pay for starting it
-_MIN_ROWS_FOR_A_LOOP = 256
-_MIN_PRODUCTS_FOR_A_LOOP = 1 << 26  # torch takes a few milliseconds for so many
+_JOBS_FOR_A_LOOP = ((4096, 1 << 28), (256, 1 << 33))
+"""Rows and products, either pair at least. A smaller fit takes far less time than compiling the loops."""
+# Apple's processors multiply matrices in a unit of their own, which only torch reaches.
+_LOOPS_ARE_FASTER = (sys.platform, platform.machine()) != ("darwin", "arm64")
 
 Ints = NDArray[np.int64]
 _Part = TypeVar("_Part")
@@ -40,9 +44,9 @@ def by_cluster(cluster: Ints, loop: Callable[[Ints], None]) -> None:
     return None
 
 
-def by_rows(count: int, loop: Callable[[slice], _Result]) -> list[_Result]:
-    """Run a compiled loop on a span of the rows in each thread."""
-    return _in_threads(loop, list(even_spans(count, -(-count // _threads(count)))))
+def by_rows(count: int, loop: Callable[[slice], _Result], rows_each: int = 1) -> list[_Result]:
+    """Run a compiled loop on a span of the rows in each thread, or of items that cost as much as several."""
+    return _in_threads(loop, list(spans(count, -(-count // _threads(count * rows_each)))))
 
 
 def _threads(items: int) -> int:
@@ -57,10 +61,10 @@ def _in_threads(loop: Callable[[_Part], _Result], parts: list[_Part]) -> list[_R
         return [loop(parts[0]), *others]
 
 
-def worth_a_loop(x: Tensor, products: int) -> bool:
-    """Whether a compiled loop can take these rows, and so many products pay for loading it."""
-    large = len(x) >= _MIN_ROWS_FOR_A_LOOP and products >= _MIN_PRODUCTS_FOR_A_LOOP
-    return large and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+def worth_a_loop(x: Tensor, products: int, rows: int | None = None) -> bool:
+    """Whether a compiled loop can take rows like these, and so many, by default all, pay for loading it."""
+    large = any((rows or len(x)) >= least and products >= work for least, work in _JOBS_FOR_A_LOOP)
+    return large and _LOOPS_ARE_FASTER and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
 
 
 def arrays(*tensors: Tensor) -> tuple[NDArray[Any], ...]:

@@ -107,6 +107,11 @@ def add_outer_sum(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total if whole == len(left) else total.addmm_(left[whole:].T, right[whole:])
 
 
+def outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`."""
+    return add_outer_sum(left.new_zeros(left.shape[1], right.shape[1]), left, right)
+
+
 def allocate(like: Tensor, length: int | None = None) -> Tensor:
     """As `empty_like`, but contiguous. NumPy asks for huge pages, which fill many times faster."""
     shape = like.shape if length is None else (length, *like.shape[1:])

@@ -16,14 +16,28 @@ from streamgmm.mixture.grouping import (
     padded,
     worth_a_loop,
 )
-from streamgmm.mixture.linalg import linear, packed, spans, squared_norms, tile_size
+from streamgmm.mixture.linalg import cholesky, invert_lower, linear, packed, spans, squared_norms, tile_size
+from streamgmm.mixture.rounding import Array
 
 _ROWS_IN_A_TILE = 1024  # enough to pay for oneDNN's repacking of a band
 _WIDTH_STEP = 16
 _TILES_TO_PACK_FOR = 3
 _MAX_PACKED_VALUES = 1 << 23  # as packing makes a copy
 _PAIRS_FOR_A_MAP = 16  # on average, at least, or most lanes of a compiled loop would be empty
+_MIN_ROUNDED_FEATURES = 64  # with fewer, a pass in int16 saves less than rounding the rows costs
 _LARGE_MAP = 1 << 15  # values; from here on, a product for each cluster is worth the cost of its call
+
+
+def whiten(covariances: Tensor, out: Tensor, in_all: int) -> None:
+    """Write the inverses of the lower Cholesky factors (K, D, D), which are some of so many `in_all`."""
+    features = covariances.shape[1]
+    if worth_a_loop(covariances, in_all * features**3, rows=in_all * features):
+        from streamgmm.mixture.full_loops import factorise
+
+        matrices, inverses = arrays(covariances, out)
+        if all(by_rows(len(out), lambda some: factorise(matrices[some], inverses[some]), 4 * features)):
+            return
+    invert_lower(cholesky(covariances), out=out)
 
 
 class AffineMaps:
@@ -64,11 +78,40 @@ class AffineMaps:
                 norms[pairs] = squared_norms(shifts.baddbmm(gather_rows(x, row.take(pairs)), maps.mT))
         return norms[:-1]
 
+    def relevant_norms(self, x: Tensor, normaliser: Tensor, margin: float) -> Tensor:
+        """As `squared_norms`, but may be infinite where `norm + normaliser` is `margin` above the least."""
+        if self.maps.shape[1] < _MIN_ROUNDED_FEATURES or not self._suits_loops(x, len(x) * len(self.maps)):
+            return self.squared_norms(x)
+        from streamgmm.mixture.full_loops import all_norms, relevant_norms
+        from streamgmm.mixture.simd import HAS_FAST_PAIRS
+
+        if not HAS_FAST_PAIRS:
+            return self.squared_norms(x)
+        norms, rounded = x.new_full((len(x), len(self.maps)), torch.inf), self._rounded
+        rows, maps, shifts, costs, out = arrays(x, self.maps, self.shifts, normaliser, norms)
+
+        def loop(some: slice) -> None:
+            done = relevant_norms(rows[some], maps, shifts, rounded, costs, margin, out[some])
+            all_norms(rows[some][done:], maps, shifts, out[some][done:])
+
+        by_rows(len(x), loop)
+        return norms
+
+    @cached_property
+    def _rounded(self) -> tuple[Array, Array]:
+        """The maps as pairs of int16 (K, m, D / 2), and the step (K,) of each."""
+        from streamgmm.mixture.full_loops import LARGEST_SHORT
+
+        steps = squared_norms(self.maps).amax(1).sqrt_() / LARGEST_SHORT
+        whole = (self.maps / steps[:, None, None]).round_().short()
+        pairs = torch.nn.functional.pad(whole, (0, whole.shape[2] % 2)).contiguous().view(torch.int32)
+        return pairs.numpy(), steps.numpy()
+
     def _suits_loops(self, x: Tensor, pairs: int) -> bool:
         return self._triangular and worth_a_loop(x, pairs * self.maps[0].numel())
 
     def _compiled_norms(self, x: Tensor) -> Tensor:
-        from streamgmm.mixture.tile_loops import all_norms
+        from streamgmm.mixture.full_loops import all_norms
 
         norms = x.new_empty(len(x), len(self.maps))
         rows, maps, shifts, out = arrays(x, self.maps, self.shifts, norms)
@@ -76,7 +119,7 @@ class AffineMaps:
         return norms
 
     def _compiled_norms_at(self, x: Tensor, row: Tensor, cluster: Tensor) -> Tensor:
-        from streamgmm.mixture.tile_loops import pair_norms
+        from streamgmm.mixture.full_loops import pair_norms
 
         norms = x.new_empty(len(row))
         given = arrays(row, cluster, x, self.maps, self.shifts, norms)

@@ -8,16 +8,12 @@ from torch import Tensor
 
 from streamgmm.mixture.families import Gaussians, Uncorrelated
 from streamgmm.mixture.grouping import arrays, by_rows
-from streamgmm.mixture.linalg import LOG2_E, add_outer_sum, powers_of, spans, tile_size
+from streamgmm.mixture.linalg import LOG2_E, outer_sum, powers_of, spans, tile_size
 from streamgmm.mixture.statistics import Statistics
 
 MAX_FLOAT32_DISTANCE = 30  # for each dimension: raw moments of clusters further from zero need float64
 BITS_FOR_A_COST = -0.5 * LOG2_E  # from `distance + normaliser` to the log-odds
 LOWEST_LOG_ODDS = -72.0  # in bits; smaller odds would become denormal numbers, which are very slow
-
-
-def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    return add_outer_sum(left.new_zeros(left.shape[1], right.shape[1]), left, right)
 
 
 def expect_in_tiles(
@@ -29,7 +25,7 @@ def expect_in_tiles(
     weight: Tensor | None,
 ) -> Tensor:
     """As `expect_densely`, in one compiled loop that skips what is `margin` above each row's least cost."""
-    from streamgmm.mixture.tile_loops import expect_diagonal
+    from streamgmm.mixture.diagonal_loops import expect_diagonal
 
     precisions = (1 / gaussians.variances).view(len(gaussians), -1).expand_as(gaussians.means)
     log_density, weight = x.new_empty(len(x)), x.new_ones(len(x)) if weight is None else weight.float()
@@ -55,15 +51,14 @@ def expect_densely(
     log_density, offset = x.new_empty(len(x)), BITS_FOR_A_COST * normaliser.to(x.dtype)
     for rows in spans(len(x), max(tile_size(x) // (1024 * max(clusters, 2 * features)), 1) * 1024):
         chunk = x[rows]
-        powers = powers_of(chunk)
-        odds = gaussians.scaled_distances(powers, BITS_FOR_A_COST, offset)
+        odds = gaussians.distances(chunk).mul_(BITS_FOR_A_COST).add_(offset)
         peak = odds.amax(1, keepdim=True)
         total = odds.sub_(peak).clamp_min_(LOWEST_LOG_ODDS).exp2_().sum(1, keepdim=True)
         log_density[rows] = (peak + total.log2())[:, 0] / LOG2_E
         resp = odds.mul_(1 / total if weight is None else weight[rows, None] / total)
-        moments += torch.cat([_outer_sum(resp, powers), resp.sum(0)[:, None]], 1)
+        moments += torch.cat([outer_sum(resp, powers_of(chunk)), resp.sum(0)[:, None]], 1)
         if pooled is not None:
-            pooled += _outer_sum(chunk if weight is None else chunk * weight[rows, None], chunk)
+            pooled += outer_sum(chunk if weight is None else chunk * weight[rows, None], chunk)
     add_about_origin(statistics, moments, pooled)
     return log_density
 

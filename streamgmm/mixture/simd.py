@@ -18,15 +18,14 @@ from numba import types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
+_FEATURES = (
+    codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
 
-def _lanes() -> int:
-    """As many as let three vectors of sums, and their operands, stay in the registers."""
-    features = numba.config.CPU_FEATURES
-    features = codegen.get_host_cpu_features() if features is None else features
-    return 64 if "+avx512f" in features else 32
-
-
-LANES = _lanes()
+LANES = 64 if "+avx512f" in _FEATURES else 16
+"""As many as let three vectors of sums, and their operands, stay in the registers."""
+HAS_FAST_PAIRS = "+avx2" in _FEATURES
+"""Whether `multiply_add` takes a pair of int16 in about the time of one float."""
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
@@ -44,16 +43,21 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _FLOATS)
 
 
+def _copies(builder, number):
+    first = builder.insert_element(ir.VectorType(number.type, LANES)(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
 def _operation(result: types.Type, build: Callable[..., ir.Value], *operands: types.Type):
     """What an intrinsic returns, for an operation on vectors. A number stands for a vector of its copies."""
 
     def generate(context, builder, signature, values):
         def as_vector(value, kind):
-            if kind == _VECTOR:
-                return value
-            number = context.cast(builder, value, kind, types.float32)
-            first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, _INTS(None))
+            return (
+                value
+                if kind == _VECTOR
+                else _copies(builder, context.cast(builder, value, kind, types.float32))
+            )
 
         return build(builder, *map(as_vector, values, signature.args))
 
@@ -64,6 +68,10 @@ def _call(builder, name: str, *values, result=_FLOATS, **options):
     kind = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
     return builder.call(function, values, **options)
+
+
+def _fma(builder, *values):
+    return _call(builder, "fmuladd", *values)
 
 
 def _address(context, builder, signature, values):
@@ -119,7 +127,40 @@ def filled(_, number):
 @intrinsic
 def fma(_, a, b, c):
     """`a * b + c`, in one instruction where there is one."""
-    return _operation(_VECTOR, lambda builder, *values: _call(builder, "fmuladd", *values), a, b, c)
+    return _operation(_VECTOR, _fma, a, b, c)
+
+
+@intrinsic
+def multiply_add(_, number, vector, sums):
+    """As `fma`. An int32 is two int16, as is then each lane, and both their products add to int32 sums."""
+    if number != types.int32:
+        return _operation(_VECTOR, _fma, number, vector, sums)
+
+    def generate(context, builder, signature, values):
+        shorts, ints = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+        left, right = (builder.bitcast(pairs, shorts) for pairs in (_copies(builder, values[0]), values[1]))
+        products = builder.mul(builder.sext(left, ints), builder.sext(right, ints))
+        even, odd = (
+            builder.shuffle_vector(products, products, _INTS(list(range(at, 2 * LANES, 2)))) for at in (0, 1)
+        )
+        return builder.bitcast(
+            builder.add(builder.bitcast(values[2], _INTS), builder.add(even, odd)), _FLOATS
+        )
+
+    return _VECTOR(number, vector, sums), generate
+
+
+@intrinsic
+def from_whole(_, sums):
+    """The values of int32 sums."""
+    return _operation(
+        _VECTOR, lambda builder, sums: builder.sitofp(builder.bitcast(sums, _INTS), _FLOATS), sums
+    )
+
+
+@intrinsic
+def sqrt(_, vector):
+    return _operation(_VECTOR, lambda builder, vector: _call(builder, "sqrt", vector), vector)
 
 
 @intrinsic
@@ -171,7 +212,7 @@ def exp2(_, vector):
         whole = _call(builder, "rint", vector)
         rest, power = builder.fsub(vector, whole), _FLOATS(_EXP2_SERIES[-1])
         for coefficient in _EXP2_SERIES[-2::-1]:
-            power = _call(builder, "fmuladd", power, rest, _FLOATS(coefficient))
+            power = _fma(builder, power, rest, _FLOATS(coefficient))
         exponent = builder.shl(builder.fptosi(whole, _INTS), _INTS(23))
         return builder.bitcast(builder.add(builder.bitcast(power, _INTS), exponent), _FLOATS)
 

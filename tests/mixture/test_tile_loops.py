@@ -1,6 +1,7 @@
 """The compiled loops of full and diagonal EM, against float64 formulas at awkward shapes.
 
-With NUMBA_CPU_NAME=generic in the environment, these test the narrow vectors of other processors.
+With NUMBA_CPU_NAME=generic, or NUMBA_CPU_NAME=haswell and NUMBA_CPU_FEATURES=+avx,+avx2,+fma,
+in the environment, these test the narrow vectors of other processors.
 """
 
 from dataclasses import replace
@@ -11,7 +12,8 @@ import torch
 from streamgmm.mixture import grouping
 from streamgmm.mixture.estep import Mixture, expect
 from streamgmm.mixture.families import Diagonal, Full, Spherical
-from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.maps import AffineMaps, whiten
+from streamgmm.mixture.simd import HAS_FAST_PAIRS
 
 SHAPES = [(1, 1, 1), (70, 1, 3), (333, 2, 64), (1000, 5, 67), (700, 3, 130)]
 every_shape = pytest.mark.parametrize(("rows", "clusters", "features"), SHAPES)
@@ -20,8 +22,8 @@ every_shape = pytest.mark.parametrize(("rows", "clusters", "features"), SHAPES)
 @pytest.fixture(autouse=True)
 def _loops_for_any_size_in_three_threads(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(grouping, "_MIN_ROWS_FOR_A_LOOP", 0)
-    monkeypatch.setattr(grouping, "_MIN_PRODUCTS_FOR_A_LOOP", 0)
+    monkeypatch.setattr(grouping, "_JOBS_FOR_A_LOOP", [(0, 0)])
+    monkeypatch.setattr(grouping, "_LOOPS_ARE_FASTER", True)
     monkeypatch.setattr(grouping, "_threads", lambda items: 3)
 
 
@@ -37,6 +39,33 @@ def test_norms_of_all_pairs_and_of_some(rows, clusters, features):
     row, cluster = torch.randint(rows, (500,)), torch.randint(clusters, (500,))
     got = fast.squared_norms(x), fast.squared_norms_at(x, row, cluster)
     torch.testing.assert_close(got, (wanted, wanted[row, cluster]), rtol=2e-6, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize(("features", "scale"), [(64, 1), (67, 1e-3), (130, 100)])
+@pytest.mark.parametrize("separation", [0, 0.5, 3])
+def test_a_pass_in_int16_drops_only_pairs_that_cannot_matter(features, scale, separation):
+    maps, centres = whiteners(12, features) / scale, separation * scale * torch.randn(12, features)
+    x = centres[torch.randint(12, (900,))] + scale * torch.randn(900, features)
+    x[0], x[1], x[2, 0], x[3] = 0, 1e8, 1e3 * scale, scale * maps[0, -1]
+    fast, normaliser = AffineMaps(maps, centres, triangular=True), 10 * torch.randn(12)
+    got, costs = fast.relevant_norms(x, normaliser, 5.0), fast.squared_norms(x) + normaliser
+    kept = got.isfinite()
+    assert kept[costs <= costs.amin(1, keepdim=True) + 5].all()
+    torch.testing.assert_close((got + normaliser)[kept], costs[kept], rtol=1e-6, atol=1e-5)
+    assert separation < 3 or not HAS_FAST_PAIRS or kept.float().mean() < 0.1
+
+
+@pytest.mark.parametrize("features", [1, 2, 3, 64, 67, 130])
+def test_whiteners_are_those_of_float64_and_a_singular_matrix_is_repaired(features):
+    rows = torch.randn(4, 2 * features + 3, features) * torch.logspace(-2, 2, features)
+    covariances, got = rows.mT @ rows, torch.empty(4, features, features)
+    whiten(covariances, got, 4)
+    assert torch.equal(got, got.tril())
+    products = got.double() @ torch.linalg.cholesky(covariances.double())
+    torch.testing.assert_close(products, torch.eye(features).double().expand_as(got), rtol=0, atol=2e-5)
+    covariances[1, -1] = covariances[1, :, -1] = 0
+    whiten(covariances, got, 4)
+    assert got.isfinite().all()
 
 
 def gaussians_of(family, means):

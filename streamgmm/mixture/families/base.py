@@ -143,11 +143,6 @@ class Gaussians(Table, ABC):
     def distances(self, x: Tensor) -> Tensor:
         """Squared Mahalanobis distances (n, K) of rows (n, D), as a new tensor, differentiable in `x`."""
 
-    def scaled_distances(self, powers: Tensor, scale: float, offset: Tensor) -> Tensor:
-        """`scale * distances(x) + offset`, for a caller that has `powers_of(x)` at hand."""
-        distances = self.distances(powers[:, self.means.shape[1] :])
-        return torch.add(offset, distances, alpha=scale, out=distances)
-
     def relevant_distances(self, x: Tensor, normaliser: Tensor, margin: float) -> Tensor:
         """As `distances`, but may overstate where `distance + normaliser` is `margin` above the least."""
         return self.distances(x)

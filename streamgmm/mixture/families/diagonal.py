@@ -75,10 +75,6 @@ class Diagonal(Uncorrelated):
     def distances(self, x: Tensor) -> Tensor:
         return linear(powers_of(x), *self.polynomial)
 
-    def scaled_distances(self, powers: Tensor, scale: float, offset: Tensor) -> Tensor:
-        coefficients, constant = self.polynomial
-        return linear(powers, scale * coefficients, offset.add(constant, alpha=scale))
-
 
 @dataclass(frozen=True, eq=False)
 class Spherical(Uncorrelated):

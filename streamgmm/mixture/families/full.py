@@ -14,13 +14,12 @@ from streamgmm.mixture.grouping import arrays, by_cluster, in_groups, worth_a_lo
 from streamgmm.mixture.linalg import (
     add_outer_sum,
     allocate,
-    cholesky,
     invert_lower,
     spans,
     squared_norms,
     tile_size,
 )
-from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.maps import AffineMaps, whiten
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 
 _MAX_FEATURES_FOR_A_POOLED_PRIOR = 64  # wider rows are embeddings, which a sphere serves better
@@ -38,7 +37,7 @@ def whiteners_from_scatter(scatter: Tensor, count: Tensor, prior: Prior) -> Tens
         if prior.strength:
             covariances.addcmul_(pooled[some], prior.pooled)
         covariances.diagonal(dim1=1, dim2=2).add_(prior.shrinkage * prior.variance + prior.ridge)
-        invert_lower(cholesky(covariances), out=whiteners[some])
+        whiten(covariances, whiteners[some], len(scatter))
     return whiteners
 
 
@@ -68,7 +67,7 @@ def colour_with(whitener: Tensor, white: Tensor) -> Tensor:
 
 
 def _add_compiled(origin: Tensor, first: Tensor, scatter: Tensor, x: Tensor, resp: Responsibilities) -> None:
-    from streamgmm.mixture.tile_loops import add_scatter
+    from streamgmm.mixture.full_loops import add_scatter
 
     given = *arrays(resp.row, resp.cluster, resp.weight.float(), x, origin), first.numpy(), scatter.numpy()
     by_cluster(resp.cluster.numpy(), lambda order: add_scatter(order, *given))
@@ -89,9 +88,8 @@ class Full(Gaussians):
     name: ClassVar = "full"
     prior_rows_per_feature: ClassVar = 2.0
     scatter_is_square: ClassVar = True
-    max_float32_distance: ClassVar = (
-        1e8  # the mean is subtracted before squaring, so rounding grows as its root
-    )
+    # The mean is subtracted before squaring, so rounding grows only as the root of this.
+    max_float32_distance: ClassVar = 1e8
 
     @classmethod
     def empty(cls, origin: Tensor, rank: int) -> Statistics:
@@ -100,9 +98,8 @@ class Full(Gaussians):
     @classmethod
     def add_rows(cls, statistics: Statistics, x: Tensor, resp: Responsibilities) -> None:
         assert statistics.scatter is not None
-        if worth_a_loop(x, len(resp) * x.shape[1] ** 2) and len(resp) >= _PAIRS_FOR_A_MATRIX * len(
-            statistics
-        ):
+        many_pairs = len(resp) >= _PAIRS_FOR_A_MATRIX * len(statistics)
+        if many_pairs and worth_a_loop(x, len(resp) * x.shape[1] ** 2):
             _add_compiled(statistics.origin, statistics.first, statistics.scatter, x, resp)
         elif x.is_cpu and x.shape[1] >= _MIN_FEATURES_FOR_A_PRODUCT:
             _add_in_groups(statistics.origin, statistics.first, statistics.scatter, x, resp)
@@ -166,7 +163,7 @@ class Full(Gaussians):
 
     def relevant_distances(self, x: Tensor, normaliser: Tensor, margin: float) -> Tensor:
         screened = self._screen.distances(x, normaliser, margin) if worth_screening(x, len(self)) else None
-        return self.distances(x) if screened is None else screened
+        return self.whitening.relevant_norms(x, normaliser, margin) if screened is None else screened
 
     def covariances(self) -> Tensor:
         return covariances_of(self.whiteners)

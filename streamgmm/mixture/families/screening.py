@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from streamgmm.mixture import kmeans
-from streamgmm.mixture.linalg import cholesky, invert_lower, linear, spans, tile_size
-from streamgmm.mixture.maps import AffineMaps
+from streamgmm.mixture.linalg import linear, spans, tile_size
+from streamgmm.mixture.maps import AffineMaps, whiten
 from streamgmm.mixture.searching import positions_at_most
 
 _STAGES = ((1 / 6, 0.05), (1 / 4, 0.15), (1 / 2, 0.35))
@@ -69,5 +69,5 @@ class Screen:
             covariances = factors @ factors.mT
             diagonal = covariances.diagonal(dim1=1, dim2=2)
             diagonal += 10 * torch.finfo(axes.dtype).eps * diagonal.amax(1, keepdim=True)  # lowers the bound
-            invert_lower(cholesky(covariances), out=whiteners[some])
+            whiten(covariances, whiteners[some], len(whiteners))
         return AffineMaps(whiteners, self._means @ axes.T, triangular=True)
