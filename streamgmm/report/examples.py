@@ -21,7 +21,7 @@ class Example:
     time: float | None = None
 
     @classmethod
-    def of(cls, facts: Records) -> Self:
+    def of(cls, facts: np.void) -> Self:
         """From one row of a `Sample`."""
         time = None if math.isnan(facts["time"]) else float(facts["time"])
         return cls(_id_as_text(facts["id"]), facts["text"], float(facts["score"]), time)
