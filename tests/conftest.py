@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 if "PYTEST_XDIST_WORKER" in os.environ:  # a test of threads asks for its own
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+logging.getLogger("streamgmm.compiling").disabled = True  # or a test's log would depend on Numba's cache
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,11 +4,15 @@ Numba's cache does not see a change to another file, so a compiled function call
 and those of `simd.py` and `tiles.py`.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.extending import register_jitable
+
+log = logging.getLogger("streamgmm.compiling")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,4 +33,21 @@ def inner(function: _Function) -> _Function:
 
     It counts no references, so passing arrays costs nothing, but it can neither make an array nor return one.
     """
-    return cast(_Function, register_jitable(_nrt=False, **_ARITHMETIC)(function))
+    return register_jitable(_nrt=False, **_ARITHMETIC)(function)
+
+
+class _Notice(event.Listener):
+    """Explains the pause, once in a process. Loading a loop from the cache is no such event."""
+
+    is_due = True
+
+    def on_start(self, started: event.Event) -> None:
+        if self.is_due and started.data["dispatcher"].py_func.__module__.startswith("streamgmm."):
+            self.is_due = False
+            log.info("compiling for this processor, which may take half a minute; later runs use the cache")
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())  # type: ignore[no-untyped-call]
