@@ -46,10 +46,11 @@ def migrate(
     skip_bad_rows: bool,
     device: str,
 ) -> None:
-    """Carry a model over to another embedder, with its IDs, names and history.
+    """Carry a model over to another embedder.
 
-    MODEL is a model file, a state folder or a folder of snapshots, and is not changed. Give about 5,000
-    usual rows, embedded both ways. They are joined by id, or by position if they have none.
+    It keeps its IDs, names and history. MODEL is a model file, a state folder or a folder of snapshots, and
+    is not changed. Give about 5,000 usual rows, embedded both ways. They are joined by id, or by position if
+    they have none.
 
     \b
     Example:
