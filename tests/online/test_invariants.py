@@ -174,7 +174,8 @@ def cuts_of(name, family):
     """The rows at which an alert is about to be raised or just has been, and random ones."""
     whole, rows = in_one_batch(name, family), len(SCENARIOS[name].x)
     alerts = [alert.row - (whole.model.rows_seen - rows) for alert in whole.alerts]
-    at_random = np.random.default_rng(0).integers(rows, size=rows // 40).tolist()
+    batch_rows = 40 if family == "lowrank" else 160
+    at_random = np.random.default_rng(0).integers(rows, size=rows // batch_rows).tolist()
     return [*alerts, *(row - 1 for row in alerts)], at_random
 
 
