@@ -1,4 +1,4 @@
-"""What an operator can do about incidents: accept them, and have rows taken out of them."""
+"""What an operator can do about incidents: accept them, expect them, and have rows taken out of them."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -27,21 +27,30 @@ _MATCHED_QUANTILE = 0.95
 def accept(state: State) -> list[Alert]:
     """Resolve the open incidents, and take their traffic as normal from now on. Call it between batches."""
     detectors = state.detectors
-    if any(incident.test == CHANGE and incident.alert.cause == _FOREIGN for incident in detectors.incidents):
+    if any(incident.test == CHANGE and incident.alert.cause == _FOREIGN for incident in detectors.paged):
         raise InputError(
             "rows from another embedding model cannot be accepted: carry the clusters over to it with "
             "`streamgmm migrate`, or start afresh with `consume --replace-model`"
         )
-    if not detectors.incidents:
+    if not detectors.paged:
         return []
     resolved = [explanation.resolution(state, alert, _ACCEPTED) for alert in state.open_incidents]
     review.forget_discarded(state)
-    for incident in sorted(detectors.incidents, key=lambda incident: incident.test == SHIFT):
+    for incident in sorted(detectors.paged, key=lambda incident: incident.test == SHIFT):
         _make_normal(state, incident)  # a shift last, as it changes the frame
         detectors.close(incident.segment, incident.test)
-    detectors.segments.table["held"] = state.emerging.paused = False
+    detectors.segments.table["held"], state.emerging.paused = False, detectors.is_paused
     state.version += 1
     return state.recorded(resolved)
+
+
+def expect_cut_over(state: State, former_features: int) -> None:
+    """Let the rows of the embedder before a migration page nobody, until the producers have gone over.
+
+    They still open incidents, which keep the model from learning them.
+    """
+    is_unreadable = former_features != state.n_features
+    state.detectors.expected = [BAD] if is_unreadable else [CHANGE, STRAYS, STUCK, SHIFT]
 
 
 def forget_rows(state: State, ids: Collection[str]) -> None:

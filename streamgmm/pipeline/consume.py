@@ -9,6 +9,7 @@ from functools import partial
 from threading import Event
 
 from streamgmm.errors import InputError
+from streamgmm.online.incidents import expect_cut_over
 from streamgmm.online.model import Model
 from streamgmm.online.startup.from_nothing import bootstrap_rows
 from streamgmm.options import FitOptions, StreamOptions
@@ -128,8 +129,11 @@ def _resume(state: StateFolder | None, job: Job) -> _Start:
     while new.model_id in last.former_models:
         new.model_id = f"{zlib.crc32(new.model_id.encode()):08x}"
     # Producers go over to a new embedder once its snapshot is out. Until then, scorers answer their rows.
-    awaits_producers = old and old.embedder_id != new.embedder_id and job.snapshots and not job.answer_all
-    return _Start(watch(new), last, 0 if awaits_producers else 1, ended)
+    if old and old.embedder_id != new.embedder_id and job.snapshots and not job.answer_all:
+        log.info("until the producers have gone over, the former embedder's rows page nobody")
+        expect_cut_over(new, old.n_features)
+        return _Start(watch(new), last, 0, ended)
+    return _Start(watch(new), last, 1, ended)
 
 
 def _new_model(job: Job, old: Model | None) -> Model | ColdStart:

@@ -53,4 +53,5 @@ def test_a_scorer_answers_every_row_while_the_producers_go_over(
     )
     assert np.mean([record["p_value"] <= 0.01 for record in records]) < 0.03
     assert (state["n_features"], state["rows_seen"], state["open_incidents"]) == (width, len(expected), [])
+    assert {alert["kind"] for alert in parse_lines((tmp_path / "alerts").read_text())} <= {"new_cluster"}
     assert [cluster["id"] for cluster in state["clusters"]][:4] == [0, 1, 2, 3]

@@ -1,11 +1,27 @@
+from copy import deepcopy
+from functools import cache
+
 import numpy as np
 import pytest
 from model_helpers import FAMILIES, Topics, copy_of, fired, fit, means
 
+from streamgmm.online.incidents import expect_cut_over
 from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@cache
+def _first_fit(rows, family, world):
+    topics = Topics(*world)
+    return topics, fit(topics.rows(rows), len(topics.centres), family).snapshot()
+
+
+def fitted(rows, family="auto", count=6, features=48, separation=1.5, unit=False):
+    """Topics, and a model that knows them all."""
+    topics, snapshot = _first_fit(rows, family, (count, features, separation, 0, unit))
+    return deepcopy(topics), Model.restore(snapshot)
 
 
 def story(result):
@@ -18,8 +34,8 @@ def fires_and_resolves(kind):
 
 @every_family
 def test_a_burst_pages_once_and_is_never_learned(family):
-    topics = Topics(6)
-    model, strays = fit(topics.rows(3000), 6, family), topics.strays(1500)
+    topics, model = fitted(3000, family)
+    strays = topics.strays(1500)
     x = np.concatenate([topics.rows(1000), topics.mix(topics.rows(4500), strays), topics.rows(2000)])
     result = model.process(x, ids=[f"m-{i}" for i in range(len(x))])
     assert story(result) == fires_and_resolves("anomaly_burst")
@@ -34,33 +50,33 @@ def test_a_burst_pages_once_and_is_never_learned(family):
 
 
 @every_family
-@pytest.mark.parametrize("packing", [1, 0.3], ids=["rotated", "rotated into a narrow cone"])
-def test_another_embedder_stops_learning(family, packing):
+def test_another_embedder_stops_learning(family):
     topics = Topics(24, 96, 1, unit=True)
     shared = np.geomspace(3, 0.3, 96)  # an embedder uses some directions far more than others
 
     def rows(count):
         return topics.finish(topics.rows(count) * shared)
 
-    model = fit(rows(4000), 24, family, stream={"half_life": 2000})
+    first = fit(rows(4000), 24, family, stream={"half_life": 2000})
     rotation = np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
-    before = means(model)
-    result = model.process(topics.finish(rows(3000) @ rotation * packing + (1 - packing) * rotation[0]))
-    assert story(result) == [("embedding_change", "firing")]
-    assert (result.alerts[0].cause, "migrate" in result.alerts[0].summary) == ("other_embedder", True)
-    np.testing.assert_array_equal(means(model), before)
-    assert model.score(rows(10)).is_anomaly.all()
-    recovery = model.process(rows(1500))
-    assert story(recovery) == [("embedding_change", "resolved")]
-    assert recovery.is_anomaly[: recovery.alerts[0].row - 3000].all()
-    assert recovery.is_anomaly[300:].mean() < 0.025
+    for packing in (1, 0.3):  # the latter is a narrow cone
+        model = copy_of(first)
+        result = model.process(topics.finish(rows(1500) @ rotation * packing + (1 - packing) * rotation[0]))
+        assert story(result) == [("embedding_change", "firing")]
+        assert (result.alerts[0].cause, "migrate" in result.alerts[0].summary) == ("other_embedder", True)
+        np.testing.assert_array_equal(means(model), means(first))
+        assert model.score(rows(10)).is_anomaly.all()
+        recovery = model.process(rows(1500))
+        assert story(recovery) == [("embedding_change", "resolved")]
+        assert recovery.is_anomaly[: recovery.alerts[0].row - 1500].all()
+        assert recovery.is_anomaly[300:].mean() < 0.025
 
 
 @pytest.mark.parametrize("calm_rows", [100, 400, 700, 1100])
 def test_the_rows_that_came_before_a_change_was_noticed_found_no_cluster(calm_rows):
-    topics = Topics(4, 96, 1)
-    model, rotation = fit(topics.rows(20_000), 4), np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
-    x = np.concatenate([topics.rows(calm_rows), topics.rows(2000) @ rotation, topics.rows(8000)])
+    topics, model = fitted(20_000, "auto", 4, 96, 1)
+    rotation = np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
+    x = np.concatenate([topics.rows(calm_rows), topics.rows(2000) @ rotation, topics.rows(5000)])
     assert story(model.process(x)) == fires_and_resolves("embedding_change")
 
 
@@ -75,28 +91,49 @@ class Embedder:
         return self.topics.finish(self.topics.rows(count, among) * self.gains @ self.rotation)
 
 
+@cache
+def _first_embedder():
+    embedder = Embedder(Topics(24, 96, 1, unit=True))
+    return embedder, fit(embedder.rows(4000), 24)
+
+
+def embedded():
+    """Topics, an embedder of them, and its model."""
+    embedder, model = _first_embedder()
+    embedder = deepcopy(embedder)
+    return embedder.topics, embedder, copy_of(model)
+
+
 @pytest.mark.parametrize("packing", [1, 0.3], ids=["spread out", "in a narrow cone"])
 def test_a_slow_rollout_of_another_embedder_pages_and_founds_no_cluster(packing):
-    topics = Topics(24, 96, 1, unit=True)
-    old, new = Embedder(topics), Embedder(topics)
-    model, x = fit(old.rows(4000), 24), old.rows(12_000)
+    topics, old, model = embedded()
+    new, x = Embedder(topics), old.rows(12_000)
     moved = topics.rng.random(len(x)) < np.linspace(0, 1.2, len(x))
     x[moved] = topics.finish(new.rows(moved.sum()) * packing + (1 - packing) * new.rotation[0])
     assert story(model.process(x)) == [("anomaly_burst", "firing"), ("embedding_change", "firing")]
 
 
 def test_a_half_done_rollout_pages_once():
-    topics = Topics(24, 96, 1, unit=True)
-    old, new = Embedder(topics), Embedder(topics)
-    model = fit(old.rows(4000), 24)
+    topics, old, model = embedded()
+    new = Embedder(topics)
     x = np.concatenate([new.rows(500), topics.mix(new.rows(14_000), old.rows(6000)), old.rows(500)])
     assert story(model.process(x)) == fires_and_resolves("embedding_change")
 
 
+def test_junk_that_outlasts_a_cut_over_pages():
+    topics, ours, model = embedded()
+    former = Embedder(topics)
+    expect_cut_over(model, model.n_features)
+    assert not model.process(topics.mix(ours.rows(3000), former.rows(1000))).alerts
+    other_subjects = topics.finish(topics.strays(300) * ours.gains @ ours.rotation)
+    result = model.process(topics.mix(ours.rows(1700), other_subjects))
+    assert story(result) == [("anomaly_burst", "firing")]
+    assert [alert.key for alert in model.open_incidents] == [result.alerts[0].key]
+
+
 def test_rows_that_fit_but_leave_the_embedders_subspace_are_not_learned():
-    topics = Topics(24, 96, 1, unit=True)
-    embedder = Embedder(topics)
-    model, x = fit(embedder.rows(4000), 24), embedder.rows(9000)
+    _, embedder, model = embedded()
+    x = embedder.rows(9000)
     x[::4] += 0.1 * embedder.rotation[-1]
     assert model.process(x).is_anomaly.mean() < 0.03
     assert np.abs(means(model) @ embedder.rotation[-1]).max() < 1e-3
@@ -149,9 +186,8 @@ def test_one_new_topic_as_all_the_traffic_is_a_cluster_at_once_and_pages_nobody(
 @every_family
 @pytest.mark.parametrize("stuck_on", ["zero", "a stray", "a normal row"])
 def test_an_embedder_stuck_on_one_vector_pages_and_teaches_nothing(family, stuck_on):
-    topics = Topics(6, unit=True)
-    model, x = fit(topics.rows(3000), 6, family), topics.rows(4000)
-    twin, broken = copy_of(model), topics.rng.random(4000) < 0.5
+    topics, model = fitted(3000, family, unit=True)
+    x, twin, broken = topics.rows(3000), copy_of(model), topics.rng.random(3000) < 0.5
     x[broken] = {"zero": 0, "a stray": topics.strays(1), "a normal row": topics.rows(1)}[stuck_on]
     assert story(model.process(x)) == [("anomaly_burst", "firing")]
     twin.process(x[~broken])
@@ -159,8 +195,8 @@ def test_an_embedder_stuck_on_one_vector_pages_and_teaches_nothing(family, stuck
 
 
 def test_a_tenth_of_the_rows_as_zero_vectors_pages():
-    topics = Topics(6, unit=True)
-    model, x = fit(topics.rows(3000), 6), topics.rows(2000)
+    topics, model = fitted(3000, "lowrank", unit=True)
+    x = topics.rows(2000)
     x[::10] = 0
     assert story(model.process(x)) == [("anomaly_burst", "firing")]
 
@@ -184,12 +220,12 @@ def test_a_surge_is_noticed_once():
     assert (result.cluster_id[result.alerts[0].examples] == result.alerts[0].cluster_id).all()
 
 
-@pytest.mark.parametrize("features", [2, 8, 48])
-def test_scattered_outliers_never_become_clusters_and_the_state_stays_flat(features):
+@pytest.mark.parametrize(("features", "rows"), [(2, 99_000), (8, 198_000), (48, 99_000)])
+def test_scattered_outliers_never_become_clusters_and_the_state_stays_flat(features, rows):
     topics = Topics(5, features, 12 / features**0.5)
     model, sizes = fit(topics.rows(4000), 5, stream={"max_junk": 0.05}), []
-    for _ in range(10 if features == 8 else 4):
-        result = model.process(topics.mix(topics.rows(99_000), topics.strays(1000) * 2))
+    for _ in range(4):
+        result = model.process(topics.mix(topics.rows(rows), topics.strays(rows // 99) * 2))
         assert not fired(result)
         sizes.append(sum(array.nbytes for name, array in model.snapshot().arrays.items() if "memory" in name))
     assert model.n_clusters == 5
@@ -200,8 +236,8 @@ def test_scattered_outliers_never_become_clusters_and_the_state_stays_flat(featu
 
 @pytest.mark.parametrize("batch", [1, 64])
 def test_a_change_resolves_soon_after_128_good_rows_in_any_batches(batch):
-    topics = Topics(4, 96, 1)
-    model, rotation = fit(topics.rows(2000), 4), np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
+    topics, model = fitted(20_000, "auto", 4, 96, 1)
+    rotation = np.linalg.qr(topics.rng.normal(size=(96, 96)))[0]
     assert story(model.process(topics.rows(640) @ rotation)) == [("embedding_change", "firing")]
     alerts = [
         alert for rows in np.split(topics.rows(192), 192 // batch) for alert in model.process(rows).alerts

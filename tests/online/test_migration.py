@@ -8,6 +8,7 @@ from model_helpers import FAMILIES, Topics, copy_of, fit
 
 from streamgmm import InputError, StreamingGMM
 from streamgmm.online import storage
+from streamgmm.online.incidents import accept, expect_cut_over
 from streamgmm.online.model import Model
 from streamgmm.online.startup.pairing import Pairing
 from streamgmm.pipeline.checkpoint import Checkpoint
@@ -104,6 +105,27 @@ def test_a_takeover_gives_out_none_of_the_ids_that_the_learner_gave_meanwhile(wi
     assert [gone.id for gone in new.clusters.registry.retired] == [4]
     new.process(embed(topics.rows(3000, among=[0, 1, 2, 3, 5]), width))
     assert sorted(new.cluster_ids) == [0, 1, 2, 3, 5]
+
+
+@pytest.mark.parametrize("width", [48, 64])
+def test_a_cut_over_pages_nobody_and_teaches_nothing_but_a_later_fault_pages(fitted, topics, width):
+    def process(is_old):
+        """A reader gives rows of another width as bad ones."""
+        old = topics.rows(len(is_old))
+        x = embed(old, width)
+        x[is_old] = old[is_old] if width == 48 else np.nan
+        return new.process(x)
+
+    new = migrated(fitted, topics.rows(1500), width)[0]
+    expect_cut_over(new, fitted.n_features)
+    results = [process(np.ones(2500, bool))]
+    new = copy_of(new)
+    assert (new.open_incidents, accept(new)) == ([], [])
+    assert new.score(embed(topics.rows(500), width)).is_anomaly.mean() < 0.03
+    results += [process(topics.rng.random(4000) > np.linspace(0, 1, 4000)), process(np.zeros(3000, bool))]
+    assert not any(result.alerts for result in results)
+    assert new.next_cluster_id == 6
+    assert [alert.state for alert in process(np.ones(200, bool)).alerts] == ["firing"]
 
 
 def test_rows_are_joined_by_id_whatever_their_order_and_type():

@@ -116,6 +116,14 @@ def test_a_steady_inflow_of_new_topics_pages_nobody(model, topics):
     assert not any(alert.cause for alert in result.alerts)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_many_new_topics_at_once_page_nobody_but_junk_among_them_does(model, topics, seed):
+    x = topics.mix(topics.rows(900, KNOWN), Topics(8, 48, 1, seed=5 + seed, unit=True).rows(600))
+    assert not any(alert.cause for alert in copy_of(model).process(x).alerts)
+    x[::2] = topics.strays(750)
+    assert next(alert.row for alert in model.process(x).alerts if alert.cause) < 400
+
+
 @pytest.mark.parametrize("share", [0.012, 0.02])
 def test_a_trickle_of_junk_pages_once_however_long_it_lasts_and_stays_flagged(model, topics, share):
     result = model.process(with_junk(topics, 40_000, share))

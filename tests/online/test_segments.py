@@ -116,6 +116,14 @@ def test_a_tenant_that_has_always_lain_to_one_side_is_no_shift():
     assert not any(alert.cause == "shift" for alert in stream.incidents())
 
 
+@pytest.mark.parametrize("first_row", [20, 40, 60])
+def test_a_new_small_tenants_deploy_pages_even_within_its_first_step(first_row):
+    stream = Stream(shares=(0.035, 0.365, 0.6))
+    is_small = stream.tenant == "small"
+    stream.spoil(is_small & (is_small.cumsum() > first_row), fault="shift", strength=0.3)
+    assert story(stream.incidents()) == [("shift", "small", "firing")]
+
+
 def test_a_fit_tells_what_is_usual_so_that_an_outage_from_the_first_row_pages_at_once():
     stream = Stream()
     fields = Fields(segments=stream.tenant[:3000].tolist())

@@ -38,15 +38,21 @@ class Detectors:
     """The bursts that were resolved since the last check: the segment, and the clocks at either end."""
     reviewed_at: int = 0  # the clock of the last check
     postponed: bool = False  # whether the last check was
+    expected: list[int] = field(default_factory=list)
+    """The tests whose incidents page nobody, while the producers go over to the model's new embedder."""
+
+    @property
+    def paged(self) -> list[Incident]:
+        return [incident for incident in self.incidents if incident.test not in self.expected]
 
     @property
     def open_incidents(self) -> list[Alert]:
-        return [self.alert_of(incident) for incident in self.incidents]
+        return [self.alert_of(incident) for incident in self.paged]
 
     @property
     def change_is_open(self) -> bool:
         """If so, every row is flagged."""
-        return self.find(WHOLE, CHANGE) is not None
+        return self.find(WHOLE, CHANGE) is not None and CHANGE not in self.expected
 
     @property
     def is_paused(self) -> bool:
@@ -97,14 +103,14 @@ class Detectors:
         return None
 
     def close(self, segment: int, kind: int) -> Alert | None:
-        """End a test's incident. Returns its alert, if it has one."""
+        """End a test's incident. Returns its alert, if it has paged."""
         found = self.find(segment, kind)
         alert, test = self.alert_of(found) if found else None, self.segments.tests[segment, kind]
         self.incidents = [incident for incident in self.incidents if incident is not found]
         for column in ("open", "evidence", "hits", "affected", "incident_hits", "incident_trials"):
             test[column] = 0
         test["trials"] *= kind == SHIFT  # its step goes on
-        return alert
+        return None if kind in self.expected else alert
 
     def add_popular(self, fingerprints: Ints) -> None:
         self.popular = [*self.popular, *fingerprints.tolist()][-DETECTION.max_popular :]
@@ -132,7 +138,7 @@ class Detectors:
         """The whole stream's tests and incidents alone, with no row, id, text or segment's name."""
         whole = (incident for incident in self.incidents if incident.segment == WHOLE)
         incidents = [replace(incident, alert=without_any_rows(incident.alert)) for incident in whole]
-        return Detectors(self.segments.whole_only(), incidents, popular=self.popular)
+        return Detectors(self.segments.whole_only(), incidents, popular=self.popular, expected=self.expected)
 
     def without_incidents(self) -> "Detectors":
         """With only what is known to be usual."""
@@ -142,4 +148,4 @@ class Detectors:
         for column in ("usual_hits", "usual_trials", "accepted", "apart"):
             segments.flat_tests[column] = old[column]
         segments.make_room(0)
-        return Detectors(segments, popular=self.popular)
+        return Detectors(segments, popular=self.popular, expected=self.expected)

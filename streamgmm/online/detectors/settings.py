@@ -36,8 +36,7 @@ class Detection:
     ongoing_rate: float = 0.1  # of hits; testing a recovery against more would end a burst at every lull
     topic_share: float = 0.15  # of the outliers; under 0.05 of junk ends up in new clusters
     min_topic_hits: int = 3  # and so many rows, which is the least that a cluster is born of
-    slow_burst: float = 0.08  # of the rows; a faster one pages at once, whether or not topics are being born
-    busy_births: int = 2  # during a slow burst, which then waits for the next check
+    slow_burst: float = 0.08  # of the rows; a faster one that has paged is not resolved by new topics
     max_drift: float = 0.6  # sd of the z-scores; a lag of the model that flags up to 4% of rows is no outage
     drift_significance: float = 3.0  # sd over the root of the rows; chance moves their median by 1.25
 
@@ -67,6 +66,7 @@ class Detection:
     narrow_shift: float = 0.85  # in place of `shift_fit` and `shift_scale`, for rows that are no embeddings
     min_shift_features: int = 8  # dimensions; in fewer, the mean residual jumps by chance
     shift_left: float = 0.3  # of the offset; so a half-done rollback resolves nothing
+    usual_shift: float = 0.5  # of the offset; a new one has a quarter in the usual residual when it shows
     min_shift_rows: int = 32  # rows; fewer do not show how they spread over the clusters
 
     max_surging_share: float = 0.9  # of the traffic; a cluster that usually has more cannot gain much

@@ -3,14 +3,13 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from streamgmm.online.block import Records, on_device
+from streamgmm.online.block import Ints, Records, on_device
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
 from streamgmm.online.detectors.segments import FOLLOWED
 from streamgmm.online.detectors.sequential import restart
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
-from streamgmm.online.discovery.memory import FREE
 from streamgmm.online.paging import shifts
 from streamgmm.online.paging.outcomes import dismiss, open_incident, resolve_incident
 from streamgmm.online.state import State
@@ -24,77 +23,54 @@ def rules_of(state: State) -> Records:
 
 def decide(state: State, owner: int, kind: int) -> list[Alert]:
     """For the test of this kind that the segment `owner` has."""
-    tests, alerts = state.detectors.segments.tests[:, kind], []
+    detectors, alerts = state.detectors, []
+    tests = detectors.segments.tests[:, kind]
     if tests["open"][owner]:
+        if kind in (STRAYS, STUCK) and (incident := detectors.find(owner, kind)):
+            detectors.ended.append((owner, incident.onset, detectors.clock))
         return resolve_incident(state, owner, kind)
-    test, counts = tests[owner], _counts(state, owner, kind, int(tests["onset"][owner]))
+    counts = _counts(state, owner, kind, int(tests["onset"][owner]))
     verdict = _objection(state, owner, kind, counts) or _attribute(state, owner, kind, counts)
     if verdict is WAIT:
-        test["evidence"] = np.nextafter(DETECTION.threshold, 0)  # so its next hit asks again
+        tests["evidence"][owner] = np.nextafter(DETECTION.threshold, 0)  # so its next hit asks again
         return []
     for segment in (*verdict.usual, *verdict.faulty):
-        theirs = tests[segment]
+        test = tests[segment]
         if segment != owner:
-            theirs["vector"], theirs["onset"] = test["vector"], test["onset"]
-            if kind == STUCK:
-                followed = state.detectors.segments.vectors[FOLLOWED]
-                followed[segment] = followed[owner]
-            theirs["hits"], theirs["trials"] = counts.of_segment(segment)
-            theirs["affected"] = theirs["hits"]
+            _hand_over(state, owner, segment, kind, counts)
         if segment in verdict.faulty:
-            alerts += open_incident(state, segment, kind, theirs["affected"], theirs["trials"])
+            alerts += open_incident(state, segment, kind, test["affected"], test["trials"])
         else:
-            theirs["apart"] = segment != WHOLE
-        restart(theirs, True, SEQUENTIAL)
+            test["apart"] = segment != WHOLE
+        restart(test, True, SEQUENTIAL)
     dismiss(state, (owner,) if verdict is DISMISS else (owner, WHOLE), kind)
     return alerts
 
 
-def review(state: State) -> list[Alert]:
-    """At a check: drop the whole stream's evidence of junk where its outliers have proved to be none.
-
-    Calibration waits at a hint of junk, and must go on if they are due to new topics or to its own lag.
-    """
-    detectors, alerts = state.detectors, []
-    for kind in (STRAYS, OUTLIERS):
-        test = detectors.segments.tests[WHOLE, kind]
-        if test["open"]:
-            is_slow = np.mean(detectors.window.meta["hits"] & 1 << kind > 0) < DETECTION.slow_burst
-            if is_slow and _were_topics(state, kind, state.clock - DETECTION.window_rows):
-                alerts += resolve_incident(state, WHOLE, kind)
-        elif test["evidence"] > 0:
-            is_stale = kind == OUTLIERS and test["trials"] > DETECTION.max_wait * state.half_life
-            is_lag = test["evidence"] > DETECTION.hint and (is_stale or _is_drift(state, kind))
-            if is_lag or _were_topics(state, kind, test["onset"]):
-                dismiss(state, (WHOLE,), kind)
-    detectors.reviewed_at = state.clock
-    return alerts
-
-
-def _were_topics(state: State, kind: int, since: int) -> bool:
-    """Whether many of the hits since then are by now remembered under clusters that were born after them."""
-    hits, registry, slots = state.detectors.hits.meta, state.clusters.registry, state.memory.slots
-    hits = hits[(hits["clock"] >= max(since, 1)) & (hits["hits"] & 1 << kind > 0)]
-    if len(hits) < DETECTION.min_topic_hits:
-        return False
-    later = registry.all_ids[np.r_[registry.born_at, registry.young_born_at] >= hits["row"].min()]
-    theirs = slots["clock"][np.isin(slots["cluster_id"], later) & (slots["kind"] != FREE)]
-    claimed = np.isin(hits["clock"], theirs).sum()
-    return bool(claimed >= max(DETECTION.topic_share * len(hits), DETECTION.min_topic_hits))
+def _hand_over(state: State, owner: int, segment: int, kind: int, counts: Counts) -> None:
+    """Give another segment's test its part of what the owner's has counted."""
+    segments = state.detectors.segments
+    ours, theirs = segments.tests[owner, kind], segments.tests[segment, kind]
+    theirs["vector"], theirs["onset"] = ours["vector"], ours["onset"]
+    theirs["hits"], theirs["trials"] = counts.of_segment(segment)
+    theirs["affected"] = theirs["hits"]
+    if kind == STUCK:
+        segments.vectors[FOLLOWED, segment] = segments.vectors[FOLLOWED, owner]
 
 
 def _awaits_review(state: State, kind: int) -> bool:
-    """Whether a slow burst came with new topics, and no check has yet looked at most of it."""
-    detectors, registry = state.detectors, state.clusters.registry
+    """Whether enough topics were born in a burst to account for it, and no check has looked at most of it."""
+    detectors, births = state.detectors, born_at(state)
     test, meta = detectors.segments.tests[WHOLE, kind], detectors.window.meta
-    rows, born_at = (
-        meta["row"][meta["clock"] >= test["onset"]],
-        np.r_[registry.born_at, registry.young_born_at],
-    )
-    births = np.count_nonzero((born_at >= rows.min()) & (born_at <= rows.max()))  # discovery runs ahead
-    is_slow = test["hits"] < DETECTION.slow_burst * test["trials"]
+    rows = meta["row"][meta["clock"] >= test["onset"]]
+    count = np.count_nonzero((births >= rows.min()) & (births <= rows.max()))  # discovery runs ahead
     is_reviewed = 2 * detectors.reviewed_at > test["onset"] + detectors.clock
-    return bool(is_slow and births >= DETECTION.busy_births and not is_reviewed)
+    return bool(count * DETECTION.min_topic_hits >= DETECTION.topic_share * test["hits"] and not is_reviewed)
+
+
+def born_at(state: State) -> Ints:
+    """In the order of the registry's `all_ids`."""
+    return np.concatenate([state.clusters.registry.born_at, state.clusters.registry.young_born_at])
 
 
 def _counts(state: State, owner: int, kind: int, since: int) -> Counts:
@@ -121,7 +97,7 @@ def _objection(state: State, owner: int, kind: int, counts: Counts) -> Verdict |
         return WAIT
     elif test["hits"] < DETECTION.explained_rows and _could_be_topics(state, owner, kind):
         return WAIT  # for a cluster to be born
-    elif owner == WHOLE and _is_drift(state, kind):
+    elif owner == WHOLE and is_drift(state, kind):
         return DISMISS
     elif owner == WHOLE and _awaits_review(state, kind):
         return WAIT
@@ -144,7 +120,7 @@ def _is_more_junk(state: State) -> bool:
     return len(x) < 2 or not state.geometry.embedder.is_another_model(x)
 
 
-def _is_drift(state: State, kind: int) -> bool:
+def is_drift(state: State, kind: int) -> bool:
     """Whether all rows fit a little worse, which accounts for the outliers. Junk leaves the others alone."""
     meta, rule = state.detectors.window.meta, rules_of(state)[WHOLE, kind]
     test = state.detectors.segments.tests[WHOLE, kind]

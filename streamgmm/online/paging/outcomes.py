@@ -2,7 +2,7 @@
 
 from streamgmm.online import explanation
 from streamgmm.online.detectors.incidents import Incident
-from streamgmm.online.detectors.rates import CHANGE, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
+from streamgmm.online.detectors.rates import CHANGE, OUTLIERS, SHIFT, STRAYS, WHOLE
 from streamgmm.online.detectors.sequential import restart
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.state import State
@@ -20,15 +20,13 @@ def open_incident(state: State, segment: int, kind: int, affected: float, trials
     if kind in (CHANGE, SHIFT):
         _stop_learning(state, segment, int(test["onset"]))
     test["open"], test["affected"] = True, affected
-    return alerts
+    return [] if kind in detectors.expected else alerts
 
 
 def resolve_incident(state: State, segment: int, kind: int) -> list[Alert]:
     detectors = state.detectors
     if segment == WHOLE and kind != SHIFT:  # a slow segment's evidence may still date from it
         dismiss(state, range(1, len(detectors.segments.names)), kind)
-    if kind in (STRAYS, STUCK) and (incident := detectors.find(segment, kind)):
-        detectors.ended.append((segment, incident.onset, detectors.clock))
     alert = detectors.close(segment, kind)
     return [explanation.resolution(state, alert)] if alert else []
 

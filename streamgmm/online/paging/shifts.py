@@ -79,7 +79,7 @@ def _is_real(state: State, segment: int, shift: Shift) -> bool:
     if before := _shift_of(state, earlier):
         had_it = before.share_of(shift.offset) >= DETECTION.shift_left
         return not had_it and shift.is_real(state.geometry, before.clusters)
-    return _share_of_usual(state, segment, shift) < DETECTION.shift_left
+    return _share_of_usual(state, segment, shift) < DETECTION.usual_shift
 
 
 def _share_of_usual(state: State, segment: int, shift: Shift) -> float:

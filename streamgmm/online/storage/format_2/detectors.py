@@ -72,6 +72,7 @@ _DETECTORS: Schema = {
     "ended": list[tuple[int, int, int]],
     "reviewed_at": Added(int, 0),
     "postponed": bool,
+    "expected": Added(list[int], []),
 }
 SCHEMA: Schema = {
     "stream": _STREAM | {"max_junk": Added(Any, 0.01)},
