@@ -10,11 +10,11 @@ from torch import Tensor
 from streamgmm.mixture.linalg import allocate
 
 
-def _rows_at(values: Tensor, index: Tensor) -> Tensor:
+def rows_at(values: Tensor, index: Tensor) -> Tensor:
     return torch.index_select(values, 0, index, out=allocate(values, len(index)))
 
 
-def _with_rows(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+def with_rows(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     if not values.is_cpu:
         return values.index_copy(0, index, rows)
     copy = allocate(values).copy_(values)
@@ -40,12 +40,12 @@ class Table:
         if isinstance(index, slice):
             return replace(self, **{name: column[index] for name, column in self.columns().items()})
         at = index.nonzero()[:, 0] if index.dtype == torch.bool else index
-        return replace(self, **{name: _rows_at(column, at) for name, column in self.columns().items()})
+        return replace(self, **{name: rows_at(column, at) for name, column in self.columns().items()})
 
     def put(self, index: Tensor, items: Self) -> Self:
         """A copy with the items at `index` replaced, and with the shared fields of `items`."""
         old, new = self.columns(), items.columns()
-        return replace(items, **{name: _with_rows(old[name], index, new[name]) for name in old})
+        return replace(items, **{name: with_rows(old[name], index, new[name]) for name in old})
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -107,7 +107,7 @@ def _was_there_before(state: State, slots: Ints, parent: int) -> bool:
     earlier = memory.slots["clock"][theirs] < memory.slots["clock"][slots[0]]
     (k,) = state.clusters.registry.positions([parent])
     rows = (memory.x[some] for some in (theirs[earlier], theirs[~earlier], slots))
-    return bool(earlier.any()) and not has_grown(state.clusters.gaussians[k : k + 1], *rows)
+    return bool(earlier.any()) and not has_grown(state.clusters.gaussians, k, *rows)
 
 
 def _one_of_each_run(state: State, slots: Ints) -> Ints:

@@ -20,9 +20,11 @@ class Learning:
         4.0  # times the rows of the largest tenth of clusters; the most that one counts for
     )
     min_coverage: float = 0.25  # of the clusters; rows of fewer say little about what all clusters share
+    refine_share: float = 0.1  # of a cluster's rows; fewer new ones hardly turn its directions
     stale_variance: float = 0.05  # change of the log; a smaller one is not worth re-estimating all clusters
     stale_shrinkage: float = 0.2  # change of the log-odds; likewise
     drift_significance: float = 5.0  # sd; clusters agree on a shift this well hardly ever by chance
+    min_drift: float = 0.004  # of the variance within clusters; less moves no p-value, and waits
     drift_clusters: int = 128  # the busiest are compared in pairs, so this bounds the cost
     drift_rows: int = 8  # rows counted for a cluster, so that no busy one speaks for all
     repeat_rows: int = 1 << 17  # distinct rows, or up to twice as many, for which a hash is kept: 2 MB

@@ -183,3 +183,11 @@ def test_pruning_drops_only_clusters_that_cannot_matter(family, clusters, seed):
     torch.testing.assert_close(got[got.isfinite()].double(), exact[got.isfinite()], rtol=1e-3, atol=0.01)
     if family == "full" or worth_a_rough_pass(x, clusters):
         assert got.isinf().float().mean() > 0.5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_solving_undoes_a_clusters_covariance(family):
+    gaussians = fit(Topics(3, 20, 1).rows(600), 3, family, dtype="float64").clusters.gaussians
+    vector, covariance = np.random.default_rng(0).normal(size=20), gaussians.covariances().numpy()
+    solved = gaussians.solve(1, torch.from_numpy(vector)).numpy()
+    np.testing.assert_allclose(dense(covariance, family, 3, 20)[1] @ solved, vector, atol=1e-8)

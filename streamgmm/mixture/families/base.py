@@ -89,8 +89,11 @@ class Gaussians(Table, ABC):
         cls.add_scatter(statistics, everyone, -statistics.first[:, None], shift[:, None])
 
     @classmethod
-    def recentre(cls, statistics: Statistics) -> Statistics:
-        """The same sums about each cluster's own mean, as `estimate` needs them. Consumes its argument."""
+    def recentre(cls, statistics: Statistics, refined: Tensor | None = None) -> Statistics:
+        """The same sums about each cluster's own mean, as `estimate` needs them. Consumes its argument.
+
+        A family that has bases improves them too: those of the clusters `refined`, or else all.
+        """
         shift = statistics.first / statistics.divisor[:, None]
         cls.shift_scatter(statistics, shift)
         square = (statistics.square - statistics.first * shift).clamp_min_(0)
@@ -164,6 +167,10 @@ class Gaussians(Table, ABC):
     @abstractmethod
     def colour(self, cluster: int, white: Tensor) -> Tensor:
         """Turn standard normal rows (n, D) into deviations with one cluster's covariance."""
+
+    @abstractmethod
+    def solve(self, cluster: int, vector: Tensor) -> Tensor:
+        """The inverse of one cluster's covariance, times a vector (D,)."""
 
     @property
     def needs_float64(self) -> bool:

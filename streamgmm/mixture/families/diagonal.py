@@ -43,6 +43,9 @@ class Uncorrelated(Gaussians):
     def colour(self, cluster: int, white: Tensor) -> Tensor:
         return white * self.variances[cluster].sqrt()
 
+    def solve(self, cluster: int, vector: Tensor) -> Tensor:
+        return vector / self.variances[cluster]
+
 
 @dataclass(frozen=True, eq=False)
 class Diagonal(Uncorrelated):

@@ -170,3 +170,6 @@ class Full(Gaussians):
 
     def colour(self, cluster: int, white: Tensor) -> Tensor:
         return colour_with(self.whiteners[cluster], white)
+
+    def solve(self, cluster: int, vector: Tensor) -> Tensor:
+        return self.whiteners[cluster] @ vector @ self.whiteners[cluster]

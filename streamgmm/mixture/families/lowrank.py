@@ -6,7 +6,7 @@ scatter's leading eigenvectors, and these become the next basis.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, Self
 
 import torch
@@ -28,14 +28,22 @@ from streamgmm.mixture.linalg import (
 )
 from streamgmm.mixture.maps import AffineMaps
 from streamgmm.mixture.statistics import Responsibilities, Statistics
-
-_VALUES_FOR_A_LOOP = 1 << 18  # of the rows to add; a smaller job is not worth importing Numba
+from streamgmm.mixture.table import rows_at, with_rows
 
 
 def _sketch(statistics: Statistics) -> tuple[Tensor, Tensor]:
     assert statistics.scatter is not None
     assert statistics.basis is not None
     return statistics.scatter, statistics.basis
+
+
+@lru_cache(maxsize=8)
+def _first_basis(features: int, rank: int) -> Tensor:
+    """Any in general position will do, so a fixed one keeps a fit free of random state."""
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(features, rank, generator=generator, dtype=torch.float64, device="cpu")
+    basis: Tensor = torch.linalg.qr(start).Q.T.contiguous()
+    return basis
 
 
 def _eigenvalues(statistics: Statistics) -> Tensor:
@@ -66,6 +74,15 @@ def _nystrom(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tens
     return (values.to(factor.dtype) - lift).clamp_min(0) * trace[:, None], vectors
 
 
+def _refine(sketch: Tensor, basis: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of subspace iteration: the sketch, rewritten in place, and the new basis."""
+    trace, directions = square.sum(1), allocate(sketch)
+    for some in spans(len(basis), tile_size(basis) // (8 * basis[0].numel())):
+        values, directions[some] = _nystrom(sketch[some], basis[some], trace[some])
+        torch.mul(directions[some], values[:, :, None], out=sketch[some])
+    return sketch, directions
+
+
 @dataclass(frozen=True, eq=False)
 class LowRank(Gaussians):
     directions: Tensor  # (K, rank, D), with orthonormal rows
@@ -78,15 +95,12 @@ class LowRank(Gaussians):
 
     @classmethod
     def empty(cls, origin: Tensor, rank: int) -> Statistics:
-        # Any basis in general position will do, so a fixed one keeps this free of random state.
-        generator = torch.Generator().manual_seed(0)
-        start = torch.randn(origin.shape[1], rank, generator=generator, dtype=torch.float64, device="cpu")
-        basis = torch.linalg.qr(start).Q.T.to(origin).contiguous().expand(len(origin), -1, -1)
+        basis = _first_basis(origin.shape[1], rank).to(origin).expand(len(origin), -1, -1)
         return replace(super().empty(origin, rank), scatter=origin.new_zeros(basis.shape), basis=basis)
 
     @classmethod
     def add_rows(cls, statistics: Statistics, x: Tensor, resp: Responsibilities) -> None:
-        if not x.is_cpu or x.dtype != torch.float32 or len(resp) * x.shape[1] < _VALUES_FOR_A_LOOP:
+        if not x.is_cpu or x.dtype != torch.float32 or not len(resp):
             return super().add_rows(statistics, x, resp)
         from streamgmm.mixture.loops import add_rows, four_rows
 
@@ -111,14 +125,16 @@ class LowRank(Gaussians):
         sketch.addcmul_(small_products(basis, statistics.first[:, :, None]), shift[:, None], value=-1)
 
     @classmethod
-    def recentre(cls, statistics: Statistics) -> Statistics:
+    def recentre(cls, statistics: Statistics, refined: Tensor | None = None) -> Statistics:
         statistics = super().recentre(statistics)
         sketch, basis = _sketch(statistics)
-        trace, directions = statistics.square.sum(1), allocate(sketch)
-        for some in spans(len(basis), tile_size(basis) // basis[0].numel()):
-            values, directions[some] = _nystrom(sketch[some], basis[some], trace[some])
-            torch.mul(directions[some], values[:, :, None], out=sketch[some])
-        return replace(statistics, basis=directions)
+        if refined is not None and len(refined) < len(basis):
+            if not len(refined):
+                return statistics
+            parts = (rows_at(values, refined) for values in (sketch, basis, statistics.square))
+            sketch[refined], directions = _refine(*parts)
+            return replace(statistics, basis=with_rows(basis, refined, directions))
+        return replace(statistics, basis=_refine(sketch, basis, statistics.square)[1])
 
     @classmethod
     def for_another_pass(cls, statistics: Statistics) -> Statistics:
@@ -200,3 +216,7 @@ class LowRank(Gaussians):
     def colour(self, cluster: int, white: Tensor) -> Tensor:
         directions, level = self.directions[cluster], self.noise[cluster].sqrt()
         return level * white + (white @ directions.T * (self.variances[cluster].sqrt() - level)) @ directions
+
+    def solve(self, cluster: int, vector: Tensor) -> Tensor:
+        directions, noise = self.directions[cluster], self.noise[cluster]
+        return vector / noise + (directions @ vector * (1 / self.variances[cluster] - 1 / noise)) @ directions

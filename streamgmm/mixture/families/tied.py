@@ -81,3 +81,6 @@ class Tied(Gaussians):
 
     def colour(self, cluster: int, white: Tensor) -> Tensor:
         return colour_with(self.whitener, white)
+
+    def solve(self, cluster: int, vector: Tensor) -> Tensor:
+        return self.whitener @ vector @ self.whitener

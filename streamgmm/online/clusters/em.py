@@ -22,6 +22,7 @@ CLUSTER = np.dtype(
         ("count", np.float64),  # its rows, decayed
         ("mean_rows", np.float64),  # the rows that its mean rests on
         ("last_learned", np.int64),  # by the model's clock
+        ("unrefined_rows", np.float64),  # those learned since its low-rank directions were last improved
         ("isolation", np.float64),  # the farthest that its nearest neighbour has ever been
         ("level_rows", np.float64),  # this and the next two: see calibration.py
         ("level", np.float64),
@@ -107,28 +108,29 @@ class Clusters:
         mean_rows = mean_rows * _kept(mean_rows, gained, decay, LEARNING.min_mean_rows) + gained
         table["mean_rows"][changed], table["last_learned"][changed] = mean_rows, clock
 
-        index, keep = on_device(changed, x), _kept(counts[changed], gained, decay, self._min_shape_rows)
-        part = self.statistics[index].decayed(on_device(keep, x))
-        accumulate(self.mstep.family, part, x, replace(resp, cluster=torch.searchsorted(index, resp.cluster)))
-        means = part.origin + part.first / on_device(mean_rows, x).clamp_min(1e-30)[:, None]
-        return self.put(index, replace(self.mstep.family.recentre(part), origin=means))
+        keep, family = np.ones(len(self)), self.mstep.family
+        keep[changed] = _kept(counts[changed], gained, decay, self._min_shape_rows)
+        table["unrefined_rows"][changed] += gained
+        due = changed[table["unrefined_rows"][changed] >= LEARNING.refine_share * counts[changed]]
+        table["unrefined_rows"][due] = 0
+
+        sums = self.statistics.decayed(on_device(keep, x))
+        accumulate(family, sums, x, resp)
+        means = sums.origin + sums.first / on_device(table["mean_rows"], x).clamp_min(1e-30)[:, None]
+        self.statistics = replace(family.recentre(sums, on_device(due, x)), origin=means)
+        if family.scatter_is_square and len(changed) < len(self):  # each costs a factorisation
+            index = on_device(changed, x)
+            return self._publish(self.gaussians.put(index, self.estimate(self.statistics[index])))
+        return self._publish(self.estimate(self.statistics))
 
     def summarise(self, x: Tensor, cluster: Tensor, count: int) -> Statistics:
-        """Statistics of `count` clusters made of these rows alone, to be `put` or `add`ed."""
+        """Statistics of `count` clusters made of these rows alone, to be `add`ed."""
         resp = Responsibilities.hard(cluster, x.new_ones(len(x)))
         own = self.mstep.summarise(x, resp, x.mean(0).expand(count, -1).contiguous())
         return replace(own, pooled=self.statistics.pooled, pooled_count=self.statistics.pooled_count)
 
     def estimate(self, statistics: Statistics) -> Gaussians:
         return self.mstep.family.estimate(statistics, self.prior)
-
-    def put(self, index: Tensor, statistics: Statistics) -> None:
-        if len(index) == len(self):
-            self.statistics = statistics
-            self._publish(self.estimate(statistics))
-        else:
-            self.statistics = self.statistics.put(index, statistics)
-            self._publish(self.gaussians.put(index, self.estimate(statistics)))
 
     def add(self, entry: Records, statistics: Statistics, registry: Registry) -> None:
         self.table, self.registry = np.concatenate([self.table, entry], dtype=CLUSTER), registry
@@ -163,7 +165,12 @@ class Clusters:
         agreement = products.fill_diagonal_(0).sum()
         if not agreement > LEARNING.drift_significance * (2 * products.square().sum()).sqrt():
             return None
-        return offsets.sum(0) * (agreement / everything / weights.sum()).to(x.dtype)
+        shift = offsets.sum(0) * (agreement / everything / weights.sum()).to(x.dtype)
+        return (
+            shift
+            if (shift.square() / (self.prior.variance + self.prior.ridge)).mean() > LEARNING.min_drift
+            else None
+        )
 
     def measure_gaps(self) -> Floats:
         """Squared distances (K, K) between clusters, less the noise in their means. Updates `isolation`."""

@@ -5,13 +5,12 @@ adds to the cluster's traffic and moves the mean of its later rows, while the ol
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from streamgmm.mixture.families import Gaussians
 from streamgmm.online.block import Floats, Ints, Mask, on_device
-from streamgmm.online.clusters.em import Clusters, distances
+from streamgmm.online.clusters.em import Clusters
 from streamgmm.online.clusters.registry import Birth
 from streamgmm.online.detectors.cusum import log_ratio
 from streamgmm.online.discovery.memory import Memory
@@ -29,30 +28,30 @@ def propose_splits(clusters: Clusters, memory: Memory, cluster: Ints, since: int
         is_later = memory.slots["clock"][slots] > since
         earlier, later = slots[~is_later][-ARRIVAL.compared_rows :], slots[is_later]
         if min(len(earlier), len(later)) >= DISCOVERY.notice_rows:
-            members = _new_kind(clusters.gaussians[k : k + 1], memory.x[earlier], memory.x[later])
+            members = _new_kind(clusters.gaussians, k, memory.x[earlier], memory.x[later])
             if members.any() and (~members).sum() >= usual[k] / 2:  # or else the cluster has drifted
                 yield Birth(later[members], cluster_id)
 
 
-def has_grown(shape: Gaussians, earlier: Floats, later: Floats, split_off: Floats) -> bool:
+def has_grown(shapes: Gaussians, k: int, earlier: Floats, later: Floats, split_off: Floats) -> bool:
     """Whether rows like those `split_off` are far more of a cluster's later rows than of its earlier ones."""
     ours, theirs = split_off.mean(0), np.r_[earlier, later].mean(0)
-    then, now = np.split(_nearer(shape, np.r_[earlier, later, split_off], ours, theirs), [len(earlier)])
+    then, now = np.split(_nearer(shapes, k, np.r_[earlier, later, split_off], ours, theirs), [len(earlier)])
     return bool(now.mean() >= DISCOVERY.min_growth * then.mean())
 
 
-def _nearer(shape: Gaussians, x: Floats, ours: Floats, theirs: Floats) -> Mask:
-    """The rows that are nearer to our point than to theirs, by the shape of one cluster."""
-    pair = replace(shape.join([shape, shape]), means=on_device(np.stack([ours, theirs]), shape.means))
-    return np.asarray(distances(pair, on_device(x, shape.means)).argmin(1) == 0)
+def _nearer(shapes: Gaussians, k: int, x: Floats, ours: Floats, theirs: Floats) -> Mask:
+    """The rows that are nearer to our point than to theirs, by the shape of cluster k."""
+    normal = shapes.solve(k, on_device(ours - theirs, shapes.means)).cpu().numpy()
+    return np.asarray(x @ normal >= (ours + theirs) @ normal / 2)
 
 
-def _new_kind(shape: Gaussians, earlier: Floats, later: Floats) -> Mask:
+def _new_kind(shapes: Gaussians, k: int, earlier: Floats, later: Floats) -> Mask:
     """The later rows that are unlike the earlier ones. Half of the rows find them, and the rest test that."""
     old, new = earlier[::2].mean(0), later[::2].mean(0)
-    if (side := _nearer(shape, later[::2], new, old)).any():
+    if (side := _nearer(shapes, k, later[::2], new, old)).any():
         new = later[::2][side].mean(0)
-    then, now = np.split(_nearer(shape, np.r_[earlier[1::2], later], new, old), [len(earlier) // 2])
+    then, now = np.split(_nearer(shapes, k, np.r_[earlier[1::2], later], new, old), [len(earlier) // 2])
     hits, trials = now[1::2].sum(), len(now) // 2
     usual, raised = (then.sum() + 1) / (len(then) + 2), (hits + 1) / (trials + 2)
     is_significant = log_ratio(hits, trials, usual, raised) > DISCOVERY.growth_significance

@@ -11,7 +11,7 @@ _PRIOR = {"strength ridge": float, "variance": "float[D]", "shrinkage": "float[]
 _TABLE = {
     "count mean_rows isolation level_rows level level_variance peak_share": "float64[K]",
     "last_learned quiet_until": "int64[K]",
-    "recent": Added("float64[K]", 0),
+    "recent unrefined_rows": Added("float64[K]", 0),
     "last_seen active_until whole_until": Added("int64[K]", 0),
 }
 _REGISTRY = {
