@@ -1,7 +1,7 @@
 """The loops behind low-rank mixtures on a CPU, compiled by Numba. All values are float32.
 
-What they work out for a row depends on no other row. They take four of a cluster's rows at a time, so that
-its directions are read a quarter as often.
+What they work out for a row depends on no other row. They take several of a cluster's rows at a time, so
+that its directions are read less often.
 """
 
 import math
@@ -110,6 +110,20 @@ def _four_products(vector: Array, rows: Array) -> tuple[np.float32, ...]:
 
 
 @inner
+def _eight_products(vectors: Array, first: int, rows: Array) -> tuple[tuple[np.float32, np.float32], ...]:
+    """Of four vectors from `first` on, the last one standing in for any beyond it, with each of two rows."""
+    last = len(vectors) - 1
+    s, t, u, v = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
+    a = b = c = d = e = f = g = h = np.float32(0)
+    for j in range(vectors.shape[1]):
+        a, b = a + vectors[s, j] * rows[0, j], b + vectors[s, j] * rows[1, j]
+        c, d = c + vectors[t, j] * rows[0, j], d + vectors[t, j] * rows[1, j]
+        e, f = e + vectors[u, j] * rows[0, j], f + vectors[u, j] * rows[1, j]
+        g, h = g + vectors[v, j] * rows[0, j], h + vectors[v, j] * rows[1, j]
+    return (a, b), (c, d), (e, f), (g, h)
+
+
+@inner
 def _deviate(x: Array, i: int, means: Array, k: int, deviations: Array, place: int) -> np.float32:
     """Write `x[i] - means[k]` to `deviations[place]`, and return its squared length."""
     square = np.float32(0)
@@ -140,16 +154,17 @@ def measure(
 ) -> None:
     """Squared distances, in units of the noise, of the pairs in `order`, which is sorted by cluster."""
     means, directions, gains = gaussians
-    totals, start = np.empty(4, np.float32), 0
+    totals, start, rank = np.empty(2, np.float32), 0, directions.shape[1]
     while start < len(order):
         k, size = cluster[order[start]], 0
-        while size < 4 and start + size < len(order) and cluster[order[start + size]] == k:
+        while size < 2 and start + size < len(order) and cluster[order[start + size]] == k:
             totals[size] = _deviate(x, row[order[start + size]], means, k, deviations, size)
             size += 1
-        for axis in range(directions.shape[1]):
-            along = _four_products(directions[k, axis], deviations)
-            for place in range(4):
-                totals[place] -= gains[k, axis] * along[place] * along[place]
+        for first in range(0, rank, 4):
+            along = _eight_products(directions[k], first, deviations)
+            for step in range(4):
+                for place in range(2 if first + step < rank else 0):
+                    totals[place] -= gains[k, first + step] * along[step][place] * along[step][place]
         for place in range(size):
             out[order[start + place]] = totals[place]
         start += size
