@@ -80,16 +80,9 @@ def expect_diagonal(
     """Write the rows' log-densities. Returns the `count`, `first` and `square` of their `Statistics`."""
     means, precisions, normaliser, given_origin = gaussians
     clusters, features = means.shape
-    origin, first, square = (
-        aligned_zeros(clusters, features),
-        aligned_zeros(clusters, features),
-        aligned_zeros(clusters, features),
-    )
-    tile, band, resp = (
-        aligned_zeros(features, LANES),
-        aligned_zeros(LANES, LANES),
-        aligned_zeros(clusters, LANES),
-    )
+    origin, first = aligned_zeros(clusters, features), aligned_zeros(clusters, features)
+    square, resp = aligned_zeros(clusters, features), aligned_zeros(clusters, LANES)
+    tile, band = aligned_zeros(features, LANES), aligned_zeros(LANES, LANES)
     count, of_rows = np.zeros(clusters), aligned_zeros(3, LANES)
     for k in range(clusters):
         for j in range(features):

@@ -31,9 +31,8 @@ def expect_in_tiles(
     log_density, weight = x.new_empty(len(x)), x.new_ones(len(x)) if weight is None else weight.float()
     rows, weights, out = arrays(x, weight, log_density)
     given = arrays(gaussians.means, precisions, normaliser, statistics.origin)
-    for sums in by_rows(
-        len(x), lambda some: expect_diagonal(rows[some], weights[some], given, margin, out[some])
-    ):
+    parts = by_rows(len(x), lambda some: expect_diagonal(rows[some], weights[some], given, margin, out[some]))
+    for sums in parts:
         for total, part in zip((statistics.count, statistics.first, statistics.square), sums, strict=True):
             total += torch.from_numpy(part)
     return log_density

@@ -88,8 +88,8 @@ def test_fewer_rows_than_clusters(rows):
 @every_family
 def test_far_more_clusters_than_blobs_in_tiny_batches(family):
     topics = Topics(3, 4, 6)
-    model = fit(topics.rows(64), 40, family, stream={"half_life": 200})
-    for _ in range(2000 if family == "full" else 300):
+    model = fit(topics.rows(64), 40, family, stream={"half_life": 50})
+    for _ in range(500 if family == "full" else 100):  # 80 half-lives, or 16
         model.learn(topics.rows(8))
     assert is_finite(model, topics.rows(100))
     assert weights(model).sum() == pytest.approx(1)

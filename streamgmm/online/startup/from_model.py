@@ -155,9 +155,8 @@ class _Overlap:
         label, known = _old_labels(new, old, x)
         shared = contingency(cluster[known], label[known], (new.n_clusters, old.n_clusters))
         sizes = np.bincount(cluster, minlength=new.n_clusters)
-        shared[shared.sum(1) < STARTUP.same_cluster * sizes] = (
-            0  # a new topic, of which a few rows fit by chance
-        )
+        # A few rows of a new topic fit an old cluster by chance.
+        shared[shared.sum(1) < STARTUP.same_cluster * sizes] = 0
         return cls(old, shared, sizes)
 
     def confirms(self, position: int, old_id: int) -> bool:

@@ -32,10 +32,8 @@ class Pairing:
         """Refuses too few pairs."""
         old, new = _positions(old_x, old_ids), _positions(new_x, new_ids)
         common = np.array([(old[key], at) for key, at in new.items() if key in old], np.int64).reshape(-1, 2)
-        pairs, counts = (
-            common[(common != _AMBIGUOUS).all(1)],
-            (len(old) - len(common), len(new) - len(common)),
-        )
+        pairs = common[(common != _AMBIGUOUS).all(1)]
+        counts = len(old) - len(common), len(new) - len(common)
         pairing = cls(pairs[:, 0], pairs[:, 1], *counts, len(common) - len(pairs))
         if len(pairs) < MIN_PAIRS:
             raise InputError(f"{pairing}. A migration needs at least {MIN_PAIRS} pairs, and 5,000 are better")

@@ -19,8 +19,7 @@ def note_usual(state: State, fit: Fit, unseen_scores: Floats, fields: Fields) ->
     state.detectors.learn_usual(names, 10**-unseen_scores, state.stream.false_alarm_rate)
     if len(x := fit.rows.x[:: len(fit.rows.x) // _PROBED_ROWS + 1]):
         x = state.frame.transform(to_tensor(x, state.frame.centre.device))
-        x = x[
-            on_device(~state.norms.excludes(on_host(state.frame.log_norms(x))), x)
-        ]  # a zero vector is a fault
+        has_usual_norm = ~state.norms.excludes(on_host(state.frame.log_norms(x)))  # a zero vector is a fault
+        x = x[on_device(has_usual_norm, x)]
         prints, copies = np.unique(state.repeats.fingerprints(x), return_counts=True)
         state.detectors.add_popular(prints[copies >= max(DETECTION.popular_share * len(x), _MIN_COPIES)])
