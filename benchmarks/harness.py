@@ -106,6 +106,15 @@ def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(timed(work) for _ in range(repeats))
 
 
+def print_row(*cells: object) -> None:
+    """Of a Markdown table, as the docs have them."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(titles: str) -> None:
+    print(f"\n| {titles} |\n" + "|---" * len(titles.split("|")) + "|")
+
+
 def product_rate() -> float:
     """Float32 operations a second in a large matrix product."""
     square = torch.randn(2048, 2048)

@@ -1,6 +1,6 @@
 """Time and memory at large sizes, and over a long healthy stream.
 
-python benchmarks/scale.py               # or some of: rows (writes 5 GB to the temporary folder), wide, long
+python benchmarks/scale.py    # or one of: commands (writes 1 GB to the temporary folder), stream
 """
 
 import argparse
@@ -8,11 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from harness import machine, memory_in_use
+from harness import machine, memory_in_use, print_header, print_row
 from inputs import generated
 
 from streamgmm import StreamingGMM
@@ -38,44 +37,38 @@ def run(title: str, *arguments: object) -> None:
             peak = max(peak, memory_in_use("RssAnon", child.pid))
             time.sleep(0.01)
     assert child.returncode == 0
-    print(f"{title:60}{time.perf_counter() - started:7.1f} s {peak:6.0f} MB", flush=True)
+    print_row(title, f"{time.perf_counter() - started:.0f} s", f"{peak:,.0f} MB")
 
 
-def rows(folder: Path) -> None:
-    for count in (1_000_000, 10_000_000):
+def commands(folder: Path) -> None:
+    print_header("Command | Time | Memory")
+    for count in (500_000, 2_000_000):
         x = write(folder / "x.npy", count, 128, 16, spread=0.8)
         options = ("-k", 16, "--max-iter", 5, "--tol", 0, "-o", folder / f"{count}.safetensors")
-        run(f"fit, {count:,} x 128, K=16, 5 iterations", "fit", x, *options)
-
-
-def wide(folder: Path) -> None:
-    model, x = folder / "wide.safetensors", write(folder / "x.npy", 50_000, 1536, 1024, spread=0.8)
-    run("fit, 50,000 x 1536, K=1024", "fit", x, "-k", 1024, "-o", model)
-    x = write(folder / "x.npy", 50_000, 1536, 1024, spread=0.8, first_seed=100)
+        run(f"`fit`, {count:,} x 128, K=16, 5 iterations", "fit", x, *options)
+    model, x = folder / "wide.safetensors", write(folder / "x.npy", 30_000, 1536, 512, spread=0.8)
+    run("`fit`, 30,000 x 1,536, K=512", "fit", x, "-k", 512, "-o", model)
+    x = write(folder / "x.npy", 30_000, 1536, 512, spread=0.8, first_seed=100)
     options = ("--model", model, "--state", folder / "state", "-o", folder / "records.jsonl")
-    run("consume, 50,000 more rows, with checkpoints", "consume", x, *options)
+    run("`consume`, 30,000 more rows, with checkpoints", "consume", x, *options)
 
 
-def long(folder: Path) -> None:
-    gmm, alerts = StreamingGMM(50, random_state=0).fit(generated(PIECE, 128, 50, spread=0.8)), Counter()
-    print("A healthy stream, D=128:  rows   rows/s  clusters  flagged  anonymous MB  alerts so far")
-    for million in range(12):
+def stream(folder: Path) -> None:
+    gmm, alerts = StreamingGMM(50, random_state=0).fit(generated(PIECE, 128, 50, spread=0.8)), 0
+    print_header("Million | Rows/s | Clusters | Flagged | Alerts so far | Memory")
+    for million in range(3):
         seconds, flagged = 0.0, 0
         for piece in range(100):
-            x, started = (
-                generated(PIECE, 128, 50, spread=0.8, seed=1 + 100 * million + piece),
-                time.perf_counter(),
-            )
-            result = gmm.process(x)
-            seconds, flagged = seconds + time.perf_counter() - started, flagged + result.is_anomaly.sum()
-            alerts.update(alert.kind for alert in result.alerts)
-        figures = f"{1e6 / seconds:9,.0f}{len(gmm.cluster_ids_):10}{flagged / 1e6:9.2%}"
-        figures += f"{memory_in_use('RssAnon'):14.0f}"
-        print(f"{million + 1:29}M{figures}  {dict(alerts) or 'none'}", flush=True)
+            x = generated(PIECE, 128, 50, spread=0.8, seed=1 + 100 * million + piece)
+            started, result = time.perf_counter(), gmm.process(x)
+            seconds += time.perf_counter() - started
+            flagged, alerts = flagged + result.is_anomaly.sum(), alerts + len(result.alerts)
+        figures = f"{round(1e6 / seconds, -3):,.0f}", len(gmm.cluster_ids_), f"{flagged / 1e6:.2%}", alerts
+        print_row(million + 1, *figures, f"{memory_in_use('RssAnon'):.0f} MB")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rows, wide, long)}
+    parts = {part.__name__: part for part in (commands, stream)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     chosen = parser.parse_args().parts

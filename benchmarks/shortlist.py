@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from harness import print_header, print_row
 
 from streamgmm import StreamingGMM
 
@@ -21,10 +22,10 @@ def misses(gmm: StreamingGMM, x: np.ndarray) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, nargs="+")
-    print("| Set | Clusters after the fit | Missed | Clusters after the stream | Missed |")
+    print_header("Set | Clusters after the fit | Missed | Clusters after the stream | Missed")
     for folder in parser.parse_args().data:
         first, between, last = np.array_split(np.load(folder / "x.npy").astype(np.float32), 3)
         gmm = StreamingGMM(device="cpu").fit(first)
         fitted = misses(gmm, last)
         gmm.process(between)
-        print(f"| {folder.name} | {fitted} | {misses(gmm, last)} |", flush=True)
+        print_row(folder.name, fitted, misses(gmm, last))

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import at_best_threads, machine, restart_without_blas_pins, timed
+from harness import at_best_threads, machine, print_header, print_row, restart_without_blas_pins, timed
 from sklearn.cluster import KMeans, MiniBatchKMeans
 
 from streamgmm import StreamingGMM
@@ -27,8 +27,11 @@ Turn = Callable[[], float]
 def compare(title: str, rows: int, ours: Turn, theirs: Turn, turns: int) -> None:
     times = [(at_best_threads(ours), at_best_threads(theirs)) for _ in range(turns)]
     (our_time, our_threads), (their_time, their_threads) = map(min, zip(*times, strict=True))
-    rates = f"{rows / our_time:,.0f} ({our_threads}) | {rows / their_time:,.0f} ({their_threads})"
-    print(f"| {title} | {rates} | {their_time / our_time:.2f}x |", flush=True)
+    rates = (
+        f"{round(rows / our_time, -2):,.0f} ({our_threads})",
+        f"{round(rows / their_time, -2):,.0f} ({their_threads})",
+    )
+    print_row(title, *rates, f"{their_time / our_time:.2f}x")
 
 
 def through(fitted: object, step: Callable[..., object], batches: list[np.ndarray]) -> float:
@@ -72,7 +75,8 @@ def main() -> None:
     restart_without_blas_pins()
     x = np.load(options.data / "x.npy").astype(np.float32)
     x = np.random.default_rng(0).permutation(x) if options.shuffle else x
-    print(machine(), "| Work | streamgmm, rows/s (threads) | k-means | Ratio |", sep="\n")
+    print(machine())
+    print_header("Work | streamgmm, rows/s (threads) | k-means | Ratio")
     for k in options.clusters:
         stream(x, k, options.turns)
     fit(x[:ROWS_FOR_A_FIT])
