@@ -120,10 +120,12 @@ class Follower:
             try:
                 self._load_newest()
                 reported = ""
-            except StreamGMMError as error:
-                if str(error) != reported:
-                    log.warning("%s; going on with the model at hand", error)
-                reported = str(error)
+            except Exception as error:  # or one lack of memory would end the following for good
+                is_explained = isinstance(error, StreamGMMError)
+                cause = str(error) if is_explained else f"cannot load a snapshot: {error!r}"
+                if cause != reported:
+                    log.warning("%s; going on with the model at hand", cause)
+                reported = cause
 
     def _load_newest(self) -> None:
         published, before = self._folder.published(), self.model

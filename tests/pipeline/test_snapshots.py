@@ -3,7 +3,10 @@
 import json
 import shutil
 import uuid
+from contextlib import closing
 from pathlib import Path
+from threading import Event
+from unittest.mock import Mock
 
 import pytest
 from fsspec.asyn import AsyncFileSystem
@@ -19,7 +22,8 @@ from stream_helpers import (
     wait_for,
 )
 
-from streamgmm.pipeline import snapshots
+from streamgmm.pipeline import following, snapshots
+from streamgmm.pipeline.following import Follower
 from streamgmm.pipeline.snapshots import SnapshotError, SnapshotFolder
 
 
@@ -64,6 +68,18 @@ def test_a_scorer_rides_out_a_damaged_snapshot(tmp_path, known_model, caplog):
         wait_for(lambda: "going on with the model at hand" in caplog.text)
         source.append(draw(1))
         wait_for(lambda: len(sink.records) == 2)
+
+
+def test_a_scorer_goes_on_following_after_a_lack_of_memory(tmp_path, known_model, caplog, monkeypatch):
+    learner = {"model": known_model, "state": tmp_path / "s", "snapshots": str(tmp_path / "published")}
+    consume(ArraySource(draw(10)), ListSink(), **learner)
+    with closing(Follower(SnapshotFolder(learner["snapshots"]), "cpu", {})) as follower:
+        follower.open(Event())
+        with monkeypatch.context() as patch:
+            patch.setattr(following, "Model", Mock(**{"restore.side_effect": MemoryError}))
+            consume(ArraySource(draw(20)), ListSink(), **learner)
+            wait_for(lambda: "cannot load a snapshot: MemoryError" in caplog.text)
+        wait_for(lambda: follower.model.rows_seen == 20)
 
 
 def test_snapshots_hold_no_ids_or_text(cli, known_model):
