@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from streamgmm.cli.group import Subgroup
+from streamgmm.cli.shared import LocalPath
 
 if TYPE_CHECKING:
     from streamgmm.pipeline.control import Operator
@@ -17,7 +18,7 @@ def _open(ctx: click.Context, param: click.Parameter, path: Path) -> "Operator":
     return Operator(path)
 
 
-state_argument = click.argument("operator", metavar="STATE", type=click.Path(path_type=Path), callback=_open)
+state_argument = click.argument("operator", metavar="STATE", type=LocalPath(), callback=_open)
 _id_argument = click.argument("cluster_id", metavar="ID", type=int)
 
 

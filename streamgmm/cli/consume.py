@@ -39,7 +39,7 @@ _job_options = bundle(
     click.option(
         "-m",
         "--model",
-        type=click.Path(path_type=Path),
+        type=LocalPath(),
         show_default="fitted on the first rows",
         help="Model file, state or snapshots to start from. It is never written, and an existing state wins.",
     ),

@@ -38,7 +38,7 @@ output_model_option = click.option(
 @output_model_option
 @click.option(
     "--keep-ids-from",
-    type=click.Path(path_type=Path),
+    type=LocalPath(),
     metavar="MODEL",
     help="Give clusters the IDs and names that they have in this model.",
 )

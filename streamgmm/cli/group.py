@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import io
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any, TextIO
 
 import click
 
-from streamgmm.errors import StreamGMMError
+from streamgmm.errors import OptionError, StreamGMMError
 
 EXIT_INTERRUPTED = 128 + signal.SIGINT
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -53,6 +54,8 @@ class Group(Subgroup):
     def invoke(self, ctx: click.Context) -> Any:
         _log_to_stderr(ctx)
         _spin_briefly()
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a name's letters
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -64,6 +67,9 @@ class Group(Subgroup):
             if _is_out_of_memory(error):
                 remedy = "give it more, or use fewer clusters, a simpler covariance or smaller batches"
                 raise click.ClickException(f"out of memory; {remedy}") from error
+            if isinstance(error, OptionError):
+                name, complaint = error.args
+                raise click.ClickException(_one_line(f"--{name.replace('_', '-')} {complaint}")) from error
             if isinstance(error, StreamGMMError | OSError):
                 raise click.ClickException(_one_line(str(error))) from error
             raise

@@ -16,7 +16,7 @@ _HISTORY_COLUMNS = ["start", "cluster_id", "rows", "anomalies"]
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=LocalPath())
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as one JSON object.")
 @click.option(
     "--all", "everything", is_flag=True, help=f"List every cluster, not only the top {CLUSTERS_SHOWN}."
@@ -64,6 +64,7 @@ def _write_history(model: Path, output: Path, overwrite: bool) -> None:
     from streamgmm.online.history import history_table
     from streamgmm.online.model import Model
 
+    output.parent.mkdir(parents=True, exist_ok=True)
     table = history_table(Model.load(model, "cpu"), output)
     log.info("wrote %s rows to %s", f"{len(table):,}", output)
 

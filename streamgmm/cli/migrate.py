@@ -9,7 +9,7 @@ import click
 
 from streamgmm.cli.fit import check_output, output_model_option, progress_bar
 from streamgmm.cli.inputs import skip_bad_rows_option
-from streamgmm.cli.shared import hardware_options
+from streamgmm.cli.shared import LocalPath, hardware_options
 from streamgmm.connectors.codecs.fields import FieldNames
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _VECTOR = "embedding, or the only vector"
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=LocalPath())
 @click.option("--old", metavar="INPUT", multiple=True, required=True, help="Rows from the model's embedder.")
 @click.option("--new", metavar="INPUT", multiple=True, required=True, help="The same, from the new embedder.")
 @output_model_option

@@ -11,7 +11,6 @@ import click
 from streamgmm.cli.inputs import field_options
 from streamgmm.cli.shared import LocalPath, hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import FieldNames
-from streamgmm.errors import InputError, OptionError
 
 if TYPE_CHECKING:
     from streamgmm.report.survey import Survey
@@ -22,7 +21,7 @@ _SIGNATURE = b'<meta name="generator" content="streamgmm report">'
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=LocalPath())
 @click.argument("inputs", metavar="[INPUT]...", nargs=-1)
 @click.option(
     "-o",
@@ -72,16 +71,12 @@ def report(
     refuse_protected(output, [*files, model])
     if not overwrite:
         refuse_other_content(output)
-    try:
-        start = None if since is None else Since.parse(since)
+    start = None if since is None else Since.parse(since)
 
-        # Most mistakes have been reported by now, without the wait for torch.
-        from streamgmm.report.page import render
+    # Most mistakes have been reported by now, without the wait for torch.
+    from streamgmm.report.page import render
 
-        page = render(_survey(model, files, fields, stream_changes, device), start)
-    except OptionError as error:
-        raise InputError(f"--{error}") from None
-    write_page(output, page)
+    write_page(output, render(_survey(model, files, fields, stream_changes, device), start))
     log.info("wrote %s", output)
 
 

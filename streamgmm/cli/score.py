@@ -8,7 +8,7 @@ import click
 
 from streamgmm.cli.destinations import output_option
 from streamgmm.cli.inputs import input_arguments, record_field_options
-from streamgmm.cli.shared import hardware_options, scoring_options
+from streamgmm.cli.shared import LocalPath, hardware_options, scoring_options
 from streamgmm.connectors.codecs.fields import FieldNames
 
 
@@ -17,7 +17,7 @@ from streamgmm.connectors.codecs.fields import FieldNames
 @click.option(
     "-m",
     "--model",
-    type=click.Path(path_type=Path),
+    type=LocalPath(),
     required=True,
     help="A model file, a state folder or a folder of snapshots.",
 )

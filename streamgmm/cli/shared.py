@@ -21,7 +21,7 @@ _STREAM = StreamOptions()
 
 
 class LocalPath(click.Path):
-    """Somewhere to write. As a path, s3://bucket/x would silently be a folder named "s3:"."""
+    """As a path, s3://bucket/x would silently be a folder named "s3:"."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         if URL.match(str(value)):

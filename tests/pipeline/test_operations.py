@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import numpy as np
 import pyarrow
 import pytest
 import torch
+from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 from stream_helpers import (
     WIDTH,
@@ -82,7 +84,9 @@ def test_options_come_from_the_environment(cli, tmp_path, known_model):
         ("fit x.npy -k2 -o m -k 3", 2, "--n-components takes one value"),
         ("consume s3://bucket/x.npy", 1, "cannot be a URL"),
         ("consume missing.npy", 1, "missing.npy does not exist"),
-        ("consume x.npy --half-life 0", 1, "half_life must be"),
+        ("consume x.npy --half-life 0", 1, "--half-life must be"),
+        ("fit x.npy -o m --max-iter -1", 1, "--max-iter must be"),
+        ("score x.npy -m s3://bucket/models", 2, "not a URL"),
         ("consume x.npy --replace-model", 1, "needs a --state"),
         ("consume x.npy --state x.npy", 1, "must be a folder"),
         ("consume x.npy --model missing", 1, "missing"),
@@ -96,6 +100,12 @@ def test_a_mistake_gets_one_line_and_its_exit_code(cli, tmp_path, arguments, cod
     last = cli(*arguments.split(), code=code).stderr.splitlines()[-1]
     assert last.startswith("Error: ")
     assert cause in last
+
+
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(known_model, tmp_path):
+    model, runner = shutil.copy(known_model, str(tmp_path)), CliRunner(charset="cp1252")
+    for arguments in (["cluster", "name", model, "0", "绿 café"], ["inspect", model]):
+        assert '"\\u7eff café"' in runner.invoke(main, arguments, catch_exceptions=False).stdout
 
 
 def test_an_id_cannot_forge_a_log_line(cli, known_model):
