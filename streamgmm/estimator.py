@@ -14,7 +14,7 @@ from sklearn.utils.validation import validate_data
 
 from streamgmm.errors import InputError
 from streamgmm.interop.arrays import Embed, as_array, as_rows, result_like
-from streamgmm.interop.columns import as_fields, column_of, listed
+from streamgmm.interop.columns import as_fields, column_of, listed, texts_of
 from streamgmm.interop.commands import Commands
 from streamgmm.interop.conversion import options_of, stand_in_rows, to_gaussian_mixture
 from streamgmm.interop.scoring import Scoring
@@ -138,8 +138,8 @@ class StreamingGMM(Commands, Scoring, DensityMixin, BaseEstimator):  # type: ign
             shard = Shard.of(own, ranks)
             x = all_rows(shard)
             about: dict[str, Any] = {
-                "ids": all_labels(shard, "ids", listed(ids)),
-                "texts": all_labels(shard, "texts", listed(texts)),
+                "ids": all_labels(shard, column_of(ids, len(own), "ids")),
+                "texts": all_labels(shard, texts_of(texts, len(own))),
                 "fields": all_fields(shard, as_fields(len(own), times, segments, fields)),
             }
             if self.__sklearn_is_fitted__() or not learn:
@@ -168,9 +168,7 @@ class StreamingGMM(Commands, Scoring, DensityMixin, BaseEstimator):  # type: ign
             raise InputError("give both old_ids and new_ids, or else equally many rows in the same order")
         pairing = Pairing.by_id(old_x, old_ids or range(len(old_x)), new_x, new_ids or range(len(new_x)))
         with self._threads():
-            model, agreement = model.migrate(
-                old_x, new_x, pairing, new_ids, column_of(texts, len(new_x), "texts")
-            )
+            model, agreement = model.migrate(old_x, new_x, pairing, new_ids, texts_of(texts, len(new_x)))
         migrated: Self = self.__sklearn_clone__().set_params(means_init=None, precisions_init=None)
         migrated._adopt(new, new_x, model)
         migrated.agreement_ = agreement

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from streamgmm.errors import InputError
 from streamgmm.limits import MAX_SEGMENT_CHARS
+from streamgmm.plain import is_null, without_surrogates
 
 T = TypeVar("T")
 
@@ -170,15 +171,14 @@ def _from_datetime(time: datetime) -> float:
 def _name(value: object) -> str | None:
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' nulls
+    if is_null(value):
         return None
-    if isinstance(value, float) and (math.isnan(value) or value.is_integer()):
-        return None if math.isnan(value) else str(int(value))
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     if isinstance(value, bytes):
         return _clean(value.decode(errors="backslashreplace"))
     return _clean(str(value).lower() if isinstance(value, bool) else str(value))
 
 
 def _clean(name: str) -> str | None:
-    """Lone surrogates could not be written as JSON."""
-    return name.strip()[:MAX_SEGMENT_CHARS].encode(errors="backslashreplace").decode() or None
+    return without_surrogates(name.strip()[:MAX_SEGMENT_CHARS]) or None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"commands", "errors", "fields", "keywords", "limits", "options", "results"},
+    {"commands", "errors", "fields", "keywords", "limits", "options", "plain", "results"},
     {"mixture"},
     {"online"},
     {"pipeline", "estimator", "monitor", "interop"},

@@ -26,7 +26,7 @@ from streamgmm.connectors.codecs.fields import (
     only_vector,
 )
 from streamgmm.connectors.codecs.paths import Path, follow, pick, pointer, resolve, without
-from streamgmm.connectors.codecs.rows import MAX_ROW_BYTES, Row, to_id, to_text
+from streamgmm.connectors.codecs.rows import MAX_ROW_BYTES, Row, to_id
 from streamgmm.connectors.codecs.vectors import (
     Vector,
     fast_parser,
@@ -35,6 +35,7 @@ from streamgmm.connectors.codecs.vectors import (
     vector_likeness,
 )
 from streamgmm.errors import InputError
+from streamgmm.plain import to_text
 
 log = logging.getLogger("streamgmm")
 

@@ -7,7 +7,6 @@ from itertools import chain
 from operator import length_hint
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,6 +20,7 @@ from streamgmm.fields import NO_FIELDS, Fields, join_columns
 from streamgmm.limits import MAX_ID_BYTES, MAX_KEPT_BYTES
 from streamgmm.options import MAX_FEATURES
 from streamgmm.pipeline.batch import Batch
+from streamgmm.plain import to_text
 from streamgmm.results import RowId
 
 MAX_ROW_BYTES = 16 << 20
@@ -219,20 +219,6 @@ def to_id(value: object) -> RowId | None:
     if isinstance(value, float):
         return value if np.isfinite(value) else None
     return to_text(value)
-
-
-def to_text(value: object) -> str | None:
-    if value is None or (type(value) is str and value.isascii()):
-        return value
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, dict | list | bool):
-        try:
-            return msgspec.json.encode(value).decode()
-        except (ValueError, TypeError, RecursionError):
-            raise InputError("the id or the text cannot be written as JSON") from None
-    text = str(value)
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()  # Lone surrogates.
 
 
 def to_ids(values: Iterable[object]) -> list[RowId | None]:

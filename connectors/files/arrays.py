@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from streamgmm.connectors.codecs.extras import from_columns, iso_times
+from streamgmm.connectors.codecs.extras import from_columns
 from streamgmm.connectors.codecs.fields import (
     DEFAULT_EMBEDDING,
     DEFAULT_ID,
@@ -23,10 +23,11 @@ from streamgmm.connectors.codecs.fields import (
     only_vector,
     require_name,
 )
-from streamgmm.connectors.codecs.rows import Rows, to_ids, to_text
+from streamgmm.connectors.codecs.rows import Rows, to_ids
 from streamgmm.connectors.files.part import PART_BYTES, DamagedFile, Part, Parts, joined_files, rows_per_part
 from streamgmm.errors import InputError
 from streamgmm.options import MAX_FEATURES
+from streamgmm.plain import iso_times, to_text
 
 
 def read_npy(path: Path, fields: FieldNames) -> Parts:

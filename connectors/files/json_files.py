@@ -22,10 +22,11 @@ from streamgmm.connectors.codecs.fields import (
     only_vector,
 )
 from streamgmm.connectors.codecs.paths import pick
-from streamgmm.connectors.codecs.rows import MAX_ROW_BYTES, Row, Rows, to_id, to_text
+from streamgmm.connectors.codecs.rows import MAX_ROW_BYTES, Row, Rows, to_id
 from streamgmm.connectors.files.lines import Chunks, parts_of, split_lines
 from streamgmm.connectors.files.part import PART_BYTES, PART_ROWS, DamagedFile, Part, Parts
 from streamgmm.errors import InputError
+from streamgmm.plain import to_text
 
 _MAX_LENIENT_BYTES = 256 << 20
 _SEARCH_DEPTH = 4

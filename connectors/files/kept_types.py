@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamgmm.connectors.codecs.rows import to_text
+from streamgmm.plain import to_text
 
 _PLAIN_TYPES = (pa.bool_(), pa.int64(), pa.float64())
 

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from streamgmm.connectors.codecs.fields import RECORD_FIELDS, SCORE_FIELDS, list_names
 from streamgmm.connectors.codecs.records import cluster_names
-from streamgmm.connectors.codecs.rows import to_text
 from streamgmm.pipeline.batch import Batch
 from streamgmm.pipeline.protocols import Position
+from streamgmm.plain import to_text
 from streamgmm.results import Result
 
 log = logging.getLogger("streamgmm")

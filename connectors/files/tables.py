@@ -15,13 +15,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamgmm.connectors.codecs.changes import DELETED
-from streamgmm.connectors.codecs.extras import from_columns, iso_times
+from streamgmm.connectors.codecs.extras import from_columns
 from streamgmm.connectors.codecs.fields import DEFAULT_ID, FieldNames, find_name
-from streamgmm.connectors.codecs.rows import NO_VECTOR, Row, Rows, to_ids, to_text
+from streamgmm.connectors.codecs.rows import NO_VECTOR, Row, Rows, to_ids
 from streamgmm.connectors.codecs.vectors import to_vector
 from streamgmm.connectors.files.columns import Columns, Kind, choose_columns
 from streamgmm.connectors.files.part import PART_BYTES, PART_ROWS, Part, Parts, joined_files, rows_per_part
 from streamgmm.errors import InputError
+from streamgmm.plain import iso_times, to_text
 
 _SAMPLE_ROWS = 64
 _MIN_BUFFER_BYTES = 16 << 10

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from streamgmm.errors import InputError
 from streamgmm.fields import Fields
+from streamgmm.plain import iso_times, to_json_value, to_text
 
 
 def listed(values: Any) -> list[Any] | None:
@@ -14,6 +17,8 @@ def listed(values: Any) -> list[Any] | None:
         return None
     if hasattr(values, "to_pylist"):
         return list(values.to_pylist())
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":  # `tolist` makes numbers of nanoseconds
+        return iso_times(values)
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
@@ -24,6 +29,12 @@ def column_of(values: Any, n_rows: int, name: str) -> list[Any] | None:
     if (column := listed(values)) is not None and len(column) != n_rows:
         raise InputError(f"there are {len(column)} {name} for {n_rows} rows")
     return column
+
+
+def texts_of(values: Any, n_rows: int) -> list[str | None] | None:
+    """A data frame marks a missing text with NaN or a null of its own."""
+    column = column_of(values, n_rows, "texts")
+    return column and list(map(to_text, column))
 
 
 def as_fields(n_rows: int, times: Any, segments: Any, kept: Any = None) -> Fields:
@@ -39,18 +50,5 @@ def as_fields(n_rows: int, times: Any, segments: Any, kept: Any = None) -> Field
     columns = {str(name): column_of(kept[name], n_rows, f"values of {name!r}") for name in names}
     if taken := sorted(columns.keys() & {"id", "text"}):
         raise InputError(f"a sample has its own {taken[0]!r}; pass that field as {taken[0]}s=")
-    return replace(fields, kept={name: _plain(column or [None] * n_rows) for name, column in columns.items()})
-
-
-def _plain(column: list[Any]) -> list[Any]:
-    """As JSON holds them, since they are saved with the model: NaN is null, and a time is text."""
-    import msgspec
-
-    def other(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    try:
-        plain: list[Any] = msgspec.json.decode(msgspec.json.encode(column, enc_hook=other))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"a field cannot be written as JSON: {error}") from None
-    return plain
+    plain = {name: list(map(to_json_value, column or [None] * n_rows)) for name, column in columns.items()}
+    return replace(fields, kept=plain)

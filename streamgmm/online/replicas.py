@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamgmm.errors import InputError
 from streamgmm.fields import Fields
 from streamgmm.mixture.ranks import ALONE
 from streamgmm.mixture.rows import Array, to_tensor
@@ -25,10 +24,8 @@ def all_rows(shard: Shard) -> Array:
     return shard.join(to_tensor(x, x.device if isinstance(x, Tensor) else torch.device("cpu")))
 
 
-def all_labels(shard: Shard, name: str, own: list[Any] | None) -> list[Any] | None:
+def all_labels(shard: Shard, own: list[Any] | None) -> list[Any] | None:
     """The ids or texts of all ranks, or `None` if no rank gives any."""
-    if own is not None and len(own) != len(shard.x):
-        raise InputError(f"there are {len(own)} {name} for {len(shard.x)} rows")
     if not any(shard.ranks.gather(own is not None)):
         return None
     return [label for part in shard.ranks.gather(own or [None] * len(shard.x)) for label in part]

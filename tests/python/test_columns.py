@@ -72,3 +72,22 @@ def test_an_error_does_not_print_the_vector(given, fitted):
     with pytest.raises(InputError) as caught:
         fitted.predict(given)
     assert str(caught.value).count("0.125") < 100
+
+
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_a_frames_missing_texts_and_fields_reach_an_alert_and_a_file_as_nulls(dtype, tmp_path):
+    model, sent = StreamingGMM(3, random_state=0).fit(X), np.array(["2024-01-31T12:00"] * 200, "M8[ns]")
+    frame = pd.DataFrame({"sent": sent, "read": pd.NaT, "stars": pd.array([None] * 200, "Int64")})
+    texts = pd.Series([np.nan, "junk"] * 100, dtype=dtype)
+    junk = 50 * np.random.default_rng(1).normal(size=(200, 6))
+    alert = model.process(junk, texts=texts, fields=dict(frame) | {"array": sent}).alerts[0]
+    assert {sample.get("text") for sample in alert.samples} == {None, "junk"}
+    expected = {"sent": "2024-01-31T12:00:00", "read": None, "stars": None, "array": "2024-01-31T12:00:00"}
+    assert all(expected.items() <= sample.items() for sample in alert.samples)
+    model.save(tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["ids", "texts"])
+def test_one_string_is_no_column(name, fitted):
+    with pytest.raises(InputError, match=f"{name} must have one value for each row"):
+        fitted.process(X[:3], **{name: "abc"})
