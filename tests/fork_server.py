@@ -4,6 +4,7 @@ Each is a real process, with its own environment, folder, signals and exit. Only
 is imported, such as OMP_NUM_THREADS, cannot be set for it.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -15,6 +16,9 @@ from importlib import import_module
 from threading import Lock
 
 from stream_helpers import Process, eventful_stream, wait_for
+
+QUICK_EXIT = "STREAMGMM_TEST_QUICK_EXIT"
+"""With this variable, a process ends after its threads and exit handlers, and tears no module down."""
 
 _IMPORTED = (
     "streamgmm.cli",
@@ -110,5 +114,17 @@ def _run_command(arguments, streams, cwd, env):
     runpy.run_module("streamgmm", run_name="__main__")
 
 
+def _exit_quickly():
+    if status is not None and QUICK_EXIT in os.environ:
+        sys.stdout.flush()
+        os._exit(status)
+
+
 if __name__ == "__main__":
-    _run_command(**_serve(sys.argv[1]))
+    status = None
+    atexit.register(_exit_quickly)  # before the command's handlers, and so it runs after them
+    try:
+        _run_command(**_serve(sys.argv[1]))
+    except SystemExit as ending:
+        status = ending.code
+        raise

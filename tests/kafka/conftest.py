@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from fork_server import QUICK_EXIT
 from kafka.cluster import ClusterMetadata
 from kafka_helpers import BRISK, CLIENTS, Cluster
 from local_broker import LocalBroker, NoBrokerError
@@ -29,6 +30,11 @@ def client_name(request, monkeypatch):
     """Runs a test with each client, which the command takes from the environment."""
     monkeypatch.setenv("STREAMGMM_KAFKA_CLIENT", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _quick_exit(monkeypatch):
+    monkeypatch.setenv(QUICK_EXIT, "1")
 
 
 @pytest.fixture

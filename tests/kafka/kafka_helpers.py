@@ -34,6 +34,12 @@ def ids(run):
     return [record["id"] for record in parse_lines(run.stdout)]
 
 
+def whole_lines(path):
+    """Of a file that another process is writing, or has yet to create."""
+    text = path.read_text() if path.exists() else ""
+    return parse_lines(text[: text.rfind("\n") + 1])
+
+
 @contextmanager
 def serving(kind, handler):
     """A `socketserver` of that kind on a free port of loopback, at its `address`."""

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka import KafkaProducer
@@ -55,6 +56,7 @@ def has_an_empty_control_batch(segment):
     return False
 
 
+@pytest.mark.usefixtures("_brisk")
 def test_a_marker_that_compaction_has_emptied_is_passed(cli, own_broker, known_model):
     def marker_is_empty():
         keys.extend(kafka.send(topic, draw(1, seed=len(keys))))

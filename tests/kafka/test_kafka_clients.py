@@ -104,6 +104,7 @@ def test_a_broker_that_offers_only_the_first_describe_cluster_is_not_asked_for_i
     assert DESCRIBE_CLUSTER not in asked
 
 
+@pytest.mark.usefixtures("_brisk")
 def test_the_job_runs_on_librdkafkas_mock_cluster_which_speaks_a_current_protocol(cli, known_model):
     owner = confluent_kafka.Producer({"test.mock.num.brokers": 3, "log_level": 0})
     servers = ",".join(
@@ -120,7 +121,9 @@ def test_the_job_runs_on_librdkafkas_mock_cluster_which_speaks_a_current_protoco
     assert not cli(*job).stdout
     assert not cli(*job, "--no-learn").stdout
     for topic in ("learned", "scored"):
-        reader = confluent_kafka.Consumer({"bootstrap.servers": servers, "group.id": "test"})
+        reader = confluent_kafka.Consumer(
+            {"bootstrap.servers": servers, "group.id": "test", "fetch.wait.max.ms": 10}
+        )
         numbers = reader.list_topics(topic, timeout=30).topics[topic].partitions
         partitions = [confluent_kafka.TopicPartition(topic, number, 0) for number in numbers]
         reader.assign(partitions)

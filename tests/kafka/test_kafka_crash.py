@@ -9,6 +9,7 @@ from itertools import product
 from threading import Barrier
 
 import pytest
+from fork_server import QUICK_EXIT
 from kafka_helpers import CLIENTS, Cluster
 from stream_helpers import ListSink, consume, consuming, describe, draw, saved, wait_for
 
@@ -46,7 +47,9 @@ class Scenarios:
         self.model, self.caplog, self._spawn = model, caplog, spawn
 
     def spawn(self, *arguments):
-        return self._spawn(*arguments, "--kafka-client", self.kafka.client_name)
+        """With a whole exit, in which a client could still print."""
+        env = {name: value for name, value in os.environ.items() if name != QUICK_EXIT}
+        return self._spawn(*arguments, "--kafka-client", self.kafka.client_name, env=env)
 
     def produce(self, n_rows, topic, rate):
         rows = saved(self.folder / "x.npy", draw(n_rows))

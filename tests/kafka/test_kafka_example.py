@@ -13,5 +13,5 @@ def test_the_example_announces_a_new_topic(kafka, capsys):
     topic = kafka.topic()
     kafka.send(topic, np.concatenate([draw(5000, seed=0), eventful_stream()]))
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/kafka_alerts.py"))
-    example["watch"](topic, kafka.address, quiet_seconds=3)
+    example["watch"](topic, kafka.address, quiet_seconds=2)
     assert "new_cluster firing" in capsys.readouterr().out

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from kafka_helpers import Cluster
-from stream_helpers import KNOWN_TOPICS, NEW_TOPIC, WIDTH, describe, draw, parse_lines, saved, wait_for
+from kafka_helpers import Cluster, whole_lines
+from stream_helpers import KNOWN_TOPICS, NEW_TOPIC, WIDTH, describe, draw, saved, wait_for
 
 from streamgmm import Operator
 
@@ -28,8 +28,7 @@ class Deployment:
         return self.spawn(*self.kafka.consume(self.topic, *options))
 
     def lines(self, name):
-        text = (self.folder / name).read_text() if (self.folder / name).exists() else ""
-        return parse_lines(text[: text.rfind("\n") + 1])
+        return whole_lines(self.folder / name)
 
     def send(self, rows, partition=0):
         keys = self.kafka.send(self.topic, rows, partition)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from kafka_helpers import one_client
+from kafka_helpers import one_client, whole_lines
 from stream_helpers import (
     NEW_TOPIC,
     ListSink,
@@ -26,8 +26,7 @@ def test_scorers_come_and_go_and_agree_on_a_topic_that_the_learner_found(spawn, 
         return spawn(*kafka.consume(topic, "--no-learn", "--snapshots", "published", "-o", name), env=quick)
 
     def read(name):
-        text = (tmp_path / name).read_text()
-        answers[name] = {record["id"]: record for record in parse_lines(text[: text.rfind("\n") + 1])}
+        answers[name] = {record["id"]: record for record in whole_lines(tmp_path / name)}
         return answers[name]
 
     keys = kafka.send(topic, draw(200))
@@ -45,9 +44,7 @@ def test_scorers_come_and_go_and_agree_on_a_topic_that_the_learner_found(spawn, 
 
     # A scorer has the birth a moment after the learner tells of it.
     learner.wait_for_log("new_cluster")
-    born = {
-        a["cluster_id"] for a in parse_lines((tmp_path / "alerts").read_text()) if a["kind"] == "new_cluster"
-    }
+    born = {a["cluster_id"] for a in whole_lines(tmp_path / "alerts") if a["kind"] == "new_cluster"}
 
     def ids_for_the_new_topic():
         probes = kafka.send(topic, draw(40, [NEW_TOPIC], seed=len(keys)))
