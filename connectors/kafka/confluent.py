@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import groupby
 from threading import Thread
 from typing import Any
@@ -51,6 +52,7 @@ _RETRIABLE = re.compile(
     r"|UNKNOWN_(TOPIC\w*|PARTITION)|\w*TIMED_OUT\w*|\w*COORDINATOR\w*|\w*LEADER\w*|\w+_NOT_AVAILABLE)"
 )
 _MISSING_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_EXCEPTION)
+_DENIED_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION)
 _OWN_SETTINGS = {"bootstrap.timeout.ms", *oauth.SETTINGS}
 _PROPERTY_NAMED = re.compile(r'[Pp]roperty:? "([\w.]+)"|`([a-z]+(?:\.\w+)+)`')
 
@@ -79,10 +81,10 @@ class Confluent:
         return _Consumer(self._create(confluent_kafka.Consumer, settings.CONSUMER_DEFAULTS, own), complaints)
 
     def producer(self, topic: str) -> "_Producer":
-        failures: list[KafkaError] = []
-        own = _PRODUCER | {"on_delivery": lambda error, _: failures.append(error)}
-        connected = self._connect(confluent_kafka.Producer, settings.PRODUCER_DEFAULTS, own)
-        return _Producer(connected, topic, failures)
+        failures: list[Any] = []
+        own = _PRODUCER | {"on_delivery": lambda _, message: failures.append(message)}
+        connect = partial(self._connect, confluent_kafka.Producer, settings.PRODUCER_DEFAULTS, own)
+        return _Producer(connect, topic, failures)
 
     def _connect(self, kind: Any, defaults: Mapping[str, str], own: dict[str, Any]) -> Any:
         """librdkafka would try for ever, and tells only its log why it fails."""
@@ -239,8 +241,16 @@ class _Consumer:
 
 
 class _Producer:
-    def __init__(self, connected: Any, topic: str, failures: list[KafkaError]) -> None:
-        self._producer, self._topic, self._failures = connected, topic, failures
+    """A broker that has just restarted may deny the topic, and librdkafka then gives up its messages.
+
+    So they are kept until confirmed. Those that bounced, and all after them, are sent when it is back.
+    """
+
+    def __init__(self, connect: Callable[[], Any], topic: str, failures: list[Any]) -> None:
+        self._connect, self._topic, self._failures = connect, topic, failures
+        self._producer = connect()
+        self._unconfirmed: list[Message] = []
+        self._bounced: set[tuple[bytes, bytes]] = set()  # by content, since a failure comes without headers
 
     def n_partitions(self) -> int:
         with _translated():
@@ -252,27 +262,56 @@ class _Producer:
         raise _own_error(found.error, self._topic)
 
     def send(self, messages: Iterable[Message]) -> None:
-        produce, topic = self._producer.produce, self._topic
+        self._unconfirmed += (messages := list(messages))
+        produce, topic, unsent = self._producer.produce, self._topic, iter(messages)
         try:
-            for key, value, to, headers in messages:
+            for key, value, to, headers in () if self._bounced else unsent:
                 if headers is None and to is not None:  # twice as fast as with keywords
                     produce(topic, value, key, to)
                 else:
                     produce(topic, value, key, -1 if to is None else to, headers=headers)
         except KafkaException as error:
-            raise client.BrokerError(str(_own_error(error.args[0], topic))) from error
+            self._bounce(error.args[0], key, value)
+        self._bounced.update(_content(key, value) for key, value, *_ in unsent)
 
     def flush(self, seconds: float) -> bool:
         with _translated():
             left = self._producer.flush(seconds)
-        if self._failures:
-            raise _own_error(self._failures[0], self._topic)
-        return not left
+        for failed in self._failures:
+            self._bounce(failed.error(), failed.key(), failed.value())
+        self._failures.clear()
+        if left:
+            return False
+        if self._bounced:
+            self._send_again(seconds)
+            return False
+        self._unconfirmed = []
+        return True
 
     def close(self) -> None:
         self._producer.purge()
         with suppress(KafkaException):
             self._producer.flush(0)
+
+    def _bounce(self, error: KafkaError, key: bytes | None, value: bytes | None) -> None:
+        if error.code() not in _DENIED_TOPIC:
+            raise client.BrokerError(str(_own_error(error, self._topic)))
+        self._bounced.add(_content(key, value))
+
+    def _send_again(self, pause_seconds: float) -> None:
+        try:
+            count = self.n_partitions()
+            self._producer = self._connect()  # the old one has a gap in its sequence numbers, which is fatal
+        except (client.MissingTopicError, client.UnavailableError, client.ConnectError):
+            time.sleep(pause_seconds)
+            return
+        again = [message for message in self._unconfirmed if _content(*message[:2]) in self._bounced]
+        self._unconfirmed, self._bounced = [], set()
+        self.send((key, value, to and to % count, headers) for key, value, to, headers in again)
+
+
+def _content(key: bytes | None, value: bytes | None) -> tuple[bytes, bytes]:
+    return key or b"", value or b""
 
 
 def _renamed(values: Mapping[str, str]) -> dict[str, str]:

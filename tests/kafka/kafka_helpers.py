@@ -97,9 +97,12 @@ class Cluster:
         self._topics.add(name)
         return name
 
-    def recreate(self, topic, partitions=1):
+    def delete(self, topic):
         self.admin.delete_topics([topic])
         wait_for(lambda: topic not in self.admin.list_topics())
+
+    def recreate(self, topic, partitions=1):
+        self.delete(topic)
         self.topic(partitions, topic)
 
     def send(self, topic, values, partition=None, **client):

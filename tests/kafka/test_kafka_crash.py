@@ -46,15 +46,17 @@ class Scenarios:
         self.kafka, self.folder, self.crash = kafka, folder, crash
         self.model, self.caplog, self._spawn = model, caplog, spawn
 
-    def spawn(self, *arguments):
+    def spawn(self, *arguments, **variables):
         """With a whole exit, in which a client could still print."""
-        env = {name: value for name, value in os.environ.items() if name != QUICK_EXIT}
+        env = {name: value for name, value in os.environ.items() if name != QUICK_EXIT} | variables
         return self._spawn(*arguments, "--kafka-client", self.kafka.client_name, env=env)
 
     def produce(self, n_rows, topic, rate):
+        """It waits out a denial of the topic, since sending again could repeat a message in flight."""
         rows = saved(self.folder / "x.npy", draw(n_rows))
+        options = "--topic", topic, "--bootstrap-servers", self.kafka.address, "--rate", rate
         return self.spawn(
-            "produce", rows, "--topic", topic, "--bootstrap-servers", self.kafka.address, "--rate", rate
+            "produce", rows, *options, STREAMGMM_KAFKA_TOPIC_METADATA_PROPAGATION_MAX_MS="600000"
         )
 
     def the_crash_is_reported_and_waited_for(self):

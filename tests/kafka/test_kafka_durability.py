@@ -1,17 +1,21 @@
 """Nothing is lost or passed over in silence, whatever happens to the process or the topic."""
 
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from threading import Event, Timer
 
 import pytest
 from kafka import TopicPartition
-from kafka_helpers import ids, one_client
+from kafka_helpers import BRISK, ids, one_client
 from stream_helpers import ListSink, consume, consuming, describe, draw, parse_lines, wait_for
 
 from streamgmm.connectors.kafka import sinks, watch
+from streamgmm.connectors.kafka.choice import choose_client
 from streamgmm.connectors.kafka.client import BrokerError
+from streamgmm.connectors.kafka.settings import KafkaSettings
 
 
 @pytest.fixture
@@ -77,6 +81,31 @@ def test_a_stalled_broker_blocks_the_writer_until_it_is_told_to_stop(own_broker,
         with pytest.raises(BrokerError, match="count as unsent"):
             send_for_ever()
     assert 0 < sum(sent) <= 100_000
+
+
+def test_a_writer_waits_for_a_topic_that_the_broker_denies(kafka, topic, monkeypatch, caplog):
+    """As one does for a moment after its restart. librdkafka forgives that only in a topic's first 30 s."""
+
+    def write():
+        for message in messages:
+            writer.send([message])
+            time.sleep(0.02)
+        writer.confirm()
+
+    monkeypatch.setattr(sinks, "PATIENCE_SECONDS", 0.5)
+    messages = [(b"%d" % n, b"x" * n, 0, [("number", b"%d" % n)]) for n in range(20)]
+    settings = KafkaSettings(kafka.address, BRISK | {"topic.metadata.propagation.max.ms": "0"})
+    writer = sinks.TopicWriter(choose_client(settings, kafka.client_name), topic, stop := Event())
+    with closing(writer), ThreadPoolExecutor(1) as pool:
+        kafka.delete(topic)
+        written = pool.submit(write)
+        try:
+            wait_for(lambda: "is not taking messages" in caplog.text or written.done())
+            kafka.topic(name=topic)
+            written.result(60)
+        finally:
+            stop.set()
+    assert [(each.key, each.value, each.partition, each.headers) for each in kafka.read(topic)] == messages
 
 
 @pytest.mark.parametrize("role", ["learner", "scorer"])
