@@ -1,11 +1,12 @@
-"""Compiling loops with Numba. It is slow to import, so import a module that uses this only when it is needed.
+"""Compiling loops with Numba, which is slow to import. Import a module that uses this only when needed."""
 
-Numba's cache does not see a change to another file, so a compiled function calls only those of its own,
-and those of `simd.py` and `tiles.py`.
-"""
-
+import inspect
 import logging
+import sys
+import zlib
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,15 +17,33 @@ log = logging.getLogger("streamgmm.compiling")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_ARITHMETIC: Any = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_ARITHMETIC: Any = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz", "arcp"}}
+
+
+def _add_imports(module: ModuleType | None, found: set[ModuleType]) -> set[ModuleType]:
+    """Add a module of ours, and those that it imports from. What a package holds depends on the run."""
+    if module and module.__name__.startswith("streamgmm.") and not hasattr(module, "__path__"):
+        found.add(module)
+        for value in vars(module).values():
+            if (other := inspect.getmodule(value)) not in found:
+                _add_imports(other, found)
+    return found
+
+
+@cache
+def _checksum(module: str) -> int:
+    sources = map(inspect.getsource, _add_imports(sys.modules[module], set()))
+    return zlib.crc32("".join(sorted(sources)).encode())
 
 
 def compiled(function: _Function) -> _Function:
     """Compiled on first use, and cached. It releases the GIL, and may add up its sums in any fixed order."""
     options = _ARITHMETIC | {"nogil": True, "no_cfunc_wrapper": True}
     try:
+        # Numba names its cache after the function, and would miss a change to a helper in another file.
+        function.__qualname__ += f"_{_checksum(function.__module__):x}"
         return cast(_Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # no folder for the cache can be written to
+    except (OSError, RuntimeError):  # there is no source, or no folder for the cache can be written to
         return cast(_Function, numba.njit(**options)(function))
 
 
@@ -33,7 +52,7 @@ def inner(function: _Function) -> _Function:
 
     It counts no references, so passing arrays costs nothing, but it can neither make an array nor return one.
     """
-    return register_jitable(_nrt=False, **_ARITHMETIC)(function)
+    return register_jitable(_nrt=False, forceinline=True, **_ARITHMETIC)(function)
 
 
 class _Notice(event.Listener):

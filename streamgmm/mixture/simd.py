@@ -3,7 +3,7 @@
 Numba vectorises an innermost loop, but cannot keep a block of sums in registers across it, and that is where
 a matrix product gets its speed. These operations are plain LLVM, which maps them to any processor.
 
-Nothing here checks bounds. Numba's cache does not see a change to this file: delete `__pycache__` after one.
+Nothing here checks bounds.
 """
 
 # mypy: ignore-errors

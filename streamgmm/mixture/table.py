@@ -22,6 +22,10 @@ def with_rows(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return copy
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, out=allocate(parts[0], sum(map(len, parts))))
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """Selects, replaces and joins items across all fields at once, so that no field falls out of step."""
@@ -53,7 +57,7 @@ class Table:
         if len(parts) == 1:
             return parts[0]
         names = parts[0].columns()
-        return replace(parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in names})
+        return replace(parts[0], **{name: _joined([getattr(p, name) for p in parts]) for name in names})
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Apply a function to every tensor, shared ones too."""

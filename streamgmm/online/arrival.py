@@ -18,12 +18,13 @@ from streamgmm.online.settings import LEARNING
 from streamgmm.online.state import State
 
 if TYPE_CHECKING:
-    from streamgmm.online.discovery.sequential import Rows, Space
+    from streamgmm.online.discovery.sequential import Rows
+    from streamgmm.online.discovery.spheres import Space
 
 
 def take(batch: Incoming, part: Part, block: Block) -> None:
     """Remember rows that have been scored, decide on them one by one, and revise their records."""
-    state, meta, times = batch.model, block.meta, batch.fields.times
+    state, meta = batch.model, block.meta
     flood = counted = np.zeros(len(block), np.bool_)
     repeat = ~(meta["fresh"] | meta["bad"] | meta["odd_norm"])
     if repeat.any() and not state.stream.fixed_k:
@@ -32,9 +33,6 @@ def take(batch: Incoming, part: Part, block: Block) -> None:
             flood[odd] = recurrence.floods(meta["fingerprint"][odd], meta["clock"][odd])
         counted = repeat & ~flood & (meta["p_value"] <= ARRIVAL.poor_fit) & recurrence.is_usual
     remember(state, block, counted)
-    if times is not None:
-        stored = meta["slot"] >= 0
-        state.memory.slots["time"][meta["slot"][stored]] = times[part][stored]
     if not state.stream.fixed_k:
         _revise(batch, part, block, _run(state, block), flood)
     meta["slot"][counted] = -1  # they have had their say, and no update is to learn or discard them
@@ -44,7 +42,8 @@ def remember(state: State, block: Block, repeats: Mask | bool = False) -> None:
     """Put the admitted rows and these repeats into the memory, under the mixture's choice."""
     wanted = (admit(own_flags(state, block), calm=True).memory | repeats) & (not state.emerging.paused)
     rows, entries = block if wanted.all() else block[wanted], np.zeros(wanted.sum(), SLOT)
-    entries["clock"], entries["p_value"], entries["time"] = rows.meta["clock"], rows.meta["p_value"], np.nan
+    for column in ("clock", "p_value", "time"):
+        entries[column] = rows.meta[column]
     entries["cluster_id"] = state.clusters.registry.ids[rows.meta["cluster"]]
     block.meta["slot"][wanted] = state.memory.add(rows.x.cpu().numpy(), entries, rows.ids, rows.texts)
 
@@ -71,31 +70,47 @@ def _revise(batch: Incoming, part: Part, block: Block, rows: "Rows", flood: Mask
 
 def _run(state: State, block: Block) -> "Rows":
     """The compiled loop stops at each topic that it finds, since only the registry gives out IDs."""
-    from streamgmm.online.discovery import sequential  # Numba is slow to import
+    from streamgmm.online.discovery import neighbours, sequential, spheres  # Numba is slow to import
 
     emerging, memory, clusters, rows = state.emerging, state.memory, state.clusters, _rows(state, block)
     if not len(emerging.candidates):
         emerging.candidates = Groups.blank(DISCOVERY.candidates, memory.x)
     ids, space, start = clusters.registry.ids, _space(state), 0
-    shaped = sequential.Spheres(clusters.gaussians.means.cpu().contiguous().numpy(), clusters.table, ids)
-    candidates = sequential.Spheres(emerging.candidates.means, emerging.candidates.table, ids)
-    history = sequential.History(memory.x, memory.slots, *memory.links(ids, rows.clock[0] - 1))
+    active = np.flatnonzero(clusters.table["active_until"] >= rows.clock[0])
+    shaped = spheres.of(clusters.gaussians.means.cpu().contiguous().numpy(), clusters.table, ids, active)
+    candidates = spheres.of(emerging.candidates.means, emerging.candidates.table, ids)
+    links, codes = memory.links(ids, rows.clock[0] - 1), memory.codes(space.resolution)
+    remembered = neighbours.Remembered(memory.x, memory.slots, *links, *codes)
+    scratch = sequential.Scratch.of(state.n_features, state.n_clusters + len(block), ARRIVAL)
     while start < len(block):
-        young = sequential.Spheres(emerging.young.means, emerging.young.table, clusters.registry.young_ids)
-        last, slots, candidate = sequential.run(
-            start, rows, shaped, young, candidates, history, space, ARRIVAL
+        young = spheres.of(emerging.young.means, emerging.young.table, clusters.registry.young_ids)
+        i, size, candidate = sequential.run(
+            start, rows, shaped, young, candidates, remembered, space, ARRIVAL, scratch
         )
-        if candidate >= 0 and state.n_clusters >= state.stream.max_clusters:
-            candidates.table["retry_at"][candidate] = rows.clock[last] + DISCOVERY.retry_rows
+        if i == len(block):
+            break
+        start, row, group = i + 1, int(block.meta["row"][i]), scratch.search.group[:size]
+        if size:
+            birth = Birth(group, int(memory.slots["cluster_id"][group[0]]))
         elif candidate >= 0:
-            candidates.table[candidate : candidate + 1] = 0
-        parent = int(memory.slots["cluster_id"][slots[0]]) if len(slots) and candidate < 0 else None
-        if len(slots) and lifecycle.give_birth(state, Birth(slots, parent), int(block.meta["row"][last])):
-            rows.choice[last], rows.z_score[last] = state.n_clusters - 1, np.inf
-        if not len(slots) and last < len(block):
-            _bisect(state, rows.choice[last] - len(clusters), int(block.meta["row"][last]))
-        start = last + 1
+            birth = _release(state, candidate)
+        else:
+            _bisect(state, rows.choice[i] - len(clusters), row)
+            continue
+        if lifecycle.give_birth(state, birth, row):
+            rows.choice[i], rows.z_score[i] = state.n_clusters - 1, np.inf
     return rows
+
+
+def _release(state: State, candidate: int) -> Birth:
+    """A candidate's rows. It ends, unless there is no room for another cluster yet."""
+    table, slots = state.emerging.candidates.table, state.memory.slots
+    members = np.flatnonzero(slots["candidate"] == table["first_seen"][candidate])
+    if state.n_clusters >= state.stream.max_clusters:
+        table["retry_at"][candidate] = table["last_seen"][candidate] + DISCOVERY.retry_rows
+    else:
+        table[candidate : candidate + 1] = 0
+    return Birth(members[slots["kind"][members] > 0], None)
 
 
 def _bisect(state: State, position: int, row: int) -> None:
@@ -114,21 +129,24 @@ def _rows(state: State, block: Block) -> "Rows":
     eventful = (meta["clock"] <= DISCOVERY.recent_rows) | (state.emerging.recent_births > 0)
     searched = native & (suspect | eventful)
     compared = native & (suspect | eventful & (meta["clock"] % DISCOVERY.compare_every == 0))
-    remembered = np.count_nonzero(state.memory.slots["kind"]) - stored.sum() + stored.cumsum()
+    remembered = len(state.memory.slots) - len(state.memory.free()) - stored.sum() + stored.cumsum()
     columns = [meta[name].copy() for name in ("clock", "cluster", "slot", "fresh")]
-    answers = np.empty(len(block), np.int64), np.empty(len(block)), np.empty(len(block))
+    answers = np.empty(len(block), np.int64), np.ones(len(block)), np.empty(len(block))
     given: Any = block.x.cpu().contiguous().numpy(), *columns, searched, compared, remembered, *answers
     return Rows(*given)
 
 
 def _space(state: State) -> "Space":
-    from streamgmm.online.discovery.sequential import Space
+    from streamgmm.online.discovery.spheres import Space
 
-    geometry = state.geometry
+    weights, within = state.geometry.host_weights, within_share(state.geometry)
+    squared_step = within / (len(weights) * ARRIVAL.code_steps**2)
     return Space(
-        geometry.centre.cpu().numpy()[None],
-        geometry.weights.cpu().numpy(),
-        within_share(geometry),
+        state.geometry.centre.cpu().numpy(),
+        weights,
+        np.sqrt(weights / squared_step),
+        squared_step,
+        within,
         float(min(state.n_features, DISCOVERY.independent_features)),
         state.standardiser.relative_deviation,
         _significance(state.emerging.recent_births),

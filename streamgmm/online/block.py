@@ -52,6 +52,12 @@ class Indexed(Protocol):
     def __getitem__(self, position: int, /) -> Any: ...
 
 
+def joined(tables: Sequence[Records]) -> Records:
+    """As `np.concatenate`, which would copy one field at a time."""
+    whole = np.dtype((np.void, tables[0].itemsize))
+    return np.concatenate([table.view(whole) for table in tables]).view(tables[0].dtype)
+
+
 def objects(values: Sequence[Any] | None, count: int) -> Objects:
     """The values as they are, in an array that can be indexed like the rows."""
     return np.full(count, None) if values is None else np.fromiter(values, object, count)
@@ -117,7 +123,7 @@ class Block:
         ]
         return cls(
             torch.cat([block.x for block in blocks]),
-            np.concatenate([block.meta for block in blocks], dtype=META),
+            joined([block.meta for block in blocks]),
             np.concatenate([block.ids for block in blocks]),
             np.concatenate([block.texts for block in blocks]),
             Responsibilities.join(resp) if resp else None,

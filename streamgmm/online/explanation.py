@@ -9,7 +9,7 @@ import numpy as np
 
 from streamgmm.fields import format_time
 from streamgmm.online.alerts import MAX_EXAMPLES, make_alert, percent, resolve
-from streamgmm.online.block import Ints, Objects, on_device, plain_id
+from streamgmm.online.block import Ints, Objects, plain_id
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.settings import DETECTION
@@ -96,7 +96,7 @@ def _cause_of_outliers(state: State, rows: Recent) -> str:
     if 2 * rows.meta["odd_norm"].sum() > len(rows):
         return "odd_length"
     geometry = state.geometry
-    is_foreign = len(rows) > 1 and geometry.embedder.is_another_model(on_device(rows.x, geometry.centre))
+    is_foreign = len(rows) > 1 and geometry.embedder.is_another_model(rows.x)
     return "other_embedder" if is_foreign else "strays"
 
 

@@ -71,7 +71,7 @@ def _is_broad(state: State, cluster: Ints) -> bool:
 def _follow_drift(state: State, rows: Block) -> None:
     if (shift := state.clusters.common_shift(rows.x, on_device(rows.meta["cluster"], rows.x))) is not None:
         state.clusters.translate(shift)
-        state.memory.x += shift.cpu().numpy()
+        state.memory.translate(shift.cpu().numpy())
         state.emerging.translate(shift.cpu().numpy())
 
 
@@ -90,7 +90,8 @@ def _split_grown(state: State, rows: Block) -> None:
 
 
 def _merge_closest(state: State) -> None:
-    if _is_due(state, min(SCHEDULE.merge_every, state.half_life)):
+    every = max(SCHEDULE.merge_every, SCHEDULE.merge_rows_per_cluster * len(state.clusters))
+    if _is_due(state, min(every, state.half_life)):
         awake = ~state.clusters.asleep(state.clock, state.half_life)
         if merge := propose_merge(state.clusters, state.clusters.measure_gaps(), awake):
             lifecycle.merge(state, merge)

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 from streamgmm.errors import InputError
-from streamgmm.online.block import Mask, on_device
+from streamgmm.online.block import Ints, Mask, on_device
 from streamgmm.online.clusters.registry import Birth, Merge
+from streamgmm.online.discovery.memory import FREE
 from streamgmm.online.discovery.plausibility import could_be_topic
 from streamgmm.online.discovery.shaping import add_shaped
 from streamgmm.online.state import State
@@ -53,24 +54,27 @@ def merge(state: State, change: Merge) -> None:
         state.emerging.young.merge(kept - shaped, absorbed - shaped)
     else:  # its few rows would hardly move the other, and the mixture has not scored them as that one's
         state.memory.slots["learned"][state.memory.of_cluster(change.absorbed)] = True
-    retire(state, change.absorbed, change.kept)
+    retire(state, [change.absorbed], change.kept)
 
 
-def retire(state: State, cluster_id: int, heir: int | None) -> None:
-    """If the cluster is shaped and has no heir, no row may be pending."""
-    clusters, registry = state.clusters, state.clusters.registry
-    stays = registry.all_ids != cluster_id
-    registry, shaped = registry.without({cluster_id: heir}, state.rows_seen), len(clusters)
-    if heir is None:
-        for rows in state.pending:  # their slots are about to be free
-            slot = rows.meta["slot"]
-            lost = (slot >= 0) & (state.memory.slots["cluster_id"][slot] == cluster_id)
-            slot[lost], rows.meta["fresh"][lost] = -1, False
-    state.memory.reassign(cluster_id, heir)
-    if stays[:shaped].all():
-        state.emerging.young, clusters.registry = state.emerging.young[stays[shaped:]], registry
-    else:
+def retire(state: State, ids: Ints | list[int], heir: int | None = None) -> None:
+    """If one of the clusters is shaped and has no heir, no row may be pending."""
+    if not len(ids):
+        return
+    clusters, registry, shaped = state.clusters, state.clusters.registry, len(state.clusters)
+    stays, slots = ~np.isin(registry.all_ids, ids), state.memory.of_clusters(ids)
+    for cluster_id in registry.ids[~stays[:shaped]].tolist():
         state.detectors.surges.reset(str(cluster_id))
+    registry = registry.without(dict.fromkeys(map(int, ids), heir), state.rows_seen)
+    state.memory.reassign(slots, heir)
+    if heir is None:
+        for meta in (rows.meta for rows in state.pending):
+            lost = (meta["slot"] >= 0) & (state.memory.slots["kind"][meta["slot"]] == FREE)
+            meta["slot"][lost], meta["fresh"][lost] = -1, False
+    state.emerging.young = state.emerging.young[stays[shaped:]]
+    if stays[:shaped].all():
+        clusters.registry = registry
+    else:
         clusters.select(np.flatnonzero(stays[:shaped]), registry)
         state.standardiser = clusters.standardiser()
 

@@ -20,7 +20,6 @@ from streamgmm.errors import InputError
 from streamgmm.online import explanation, incidents, lifecycle, review
 from streamgmm.online.block import Block, Mask, Objects, on_device, plain_id
 from streamgmm.online.clusters.registry import Merge
-from streamgmm.online.discovery.memory import FREE
 from streamgmm.online.state import State
 
 _KEPT_BY_A_ROLLBACK = ("stream", "history", "alerts", "rows_seen", "version")
@@ -107,9 +106,8 @@ def _forget(state: State, ids: frozenset[str]) -> Outcome:
             state.pending[at] = _blanked(rows, gone)
     incidents.forget_rows(state, ids)
     review.forget_discarded(state)
-    # Neither has ids: a free slot still holds the row that left it, and a candidate may rest on one row.
-    memory.x[memory.where(FREE)] = 0
-    candidates.means[:], candidates.table[:] = 0, 0
+    memory.erase_free_slots()
+    candidates.means[:], candidates.table[:] = 0, 0  # they have no ids, and one may rest on a single row
     return Outcome(f"forgot the given rows, of which the present model held {len(found):,}")
 
 

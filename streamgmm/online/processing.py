@@ -46,7 +46,9 @@ def learn(batch: Incoming, weight: Floats) -> None:
     lifecycle.shape(state)
     for part in spans(len(x), schedule.within_half_life(state, _LEARNED_TOGETHER)):
         state.rows_seen, state.version = batch.first_row + part.stop, state.version + 1
-        learning.learn_all(state, _take(state, batch.score(part)), weight[part])
+        block = _take(state, batch.score(part))
+        block.meta["time"] = np.nan
+        learning.learn_all(state, block, weight[part])
         state.repeats.age()
         if state.warm_up:
             from_nothing.extend_warm_up(state, state.warm_up, x[part], weight[part])

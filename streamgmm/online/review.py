@@ -43,10 +43,9 @@ def forget_discarded(state: State) -> None:
             state.memory.forget(meta["slot"][gone])
             meta["slot"][gone], state.emerging.candidates.table[:] = -1, 0
     if len(ids := state.clusters.registry.young_ids):
-        owners = state.memory.slots["cluster_id"][state.memory.used()]
-        kept, rows = np.unique(owners[owners >= ids.min()], return_counts=True)
-        for cluster_id in np.setdiff1d(ids, kept[rows >= ARRIVAL.min_rows]).tolist():
-            lifecycle.retire(state, cluster_id, None)
+        owners = np.sort(state.memory.slots["cluster_id"][state.memory.of_clusters(ids)])
+        rows = owners.searchsorted(ids, "right") - owners.searchsorted(ids)
+        lifecycle.retire(state, ids[rows < ARRIVAL.min_rows])
 
 
 def make_room(state: State) -> None:
@@ -62,9 +61,9 @@ def make_room(state: State) -> None:
     silent = ~np.isin(ids, memory.slots["cluster_id"][ordinary])
     silent &= ~np.isin(ids, clusters.registry.pinned_ids)
     silent[len(clusters) :] &= emerging.young.table["last_seen"] <= state.clock - DISCOVERY.recent_rows
-    for cluster_id in ids[silent][np.argsort(sizes[silent], kind="stable")[:excess]].tolist():
-        if len(clusters) > 1 or cluster_id not in clusters.registry.ids:
-            lifecycle.retire(state, cluster_id, None)
+    leaving = ids[silent][np.argsort(sizes[silent], kind="stable")[:excess]]
+    shaped = leaving[np.isin(leaving, clusters.registry.ids)]
+    lifecycle.retire(state, leaving[leaving != shaped[-1]] if len(shaped) == len(clusters) else leaving)
 
 
 def _confirm(state: State, cluster_id: int) -> bool:
@@ -74,7 +73,7 @@ def _confirm(state: State, cluster_id: int) -> bool:
     (gaps,) = _gaps_to_older(state, np.flatnonzero(registry.young_ids == cluster_id))
     nearest = int(registry.all_ids[gaps.argmin()])
     if not could_be_topic(memory, state.geometry, slots, parent is not None):
-        lifecycle.retire(state, cluster_id, None)
+        lifecycle.retire(state, [cluster_id])
     elif parent is not None and parent in registry.ids and _was_there_before(state, slots, parent):
         lifecycle.merge(state, Merge(parent, cluster_id))
     elif np.isfinite(gaps.min()) and _is_fragment(state, slots, nearest):
@@ -94,7 +93,7 @@ def _have_one_peak(state: State, ours: Ints, theirs: Ints) -> bool:
     """Along the line between the means of these two sets of slots."""
     if len(theirs) < ARRIVAL.min_rows:
         return False
-    first, second = (state.memory.x[slots] * state.geometry.units.cpu().numpy() for slots in (ours, theirs))
+    first, second = (state.memory.x[slots] * np.sqrt(state.geometry.host_weights) for slots in (ours, theirs))
     across = first.mean(0) - second.mean(0)
     variance = ((first @ across).var() + (second @ across).var()) / 2
     return bool((across @ across) ** 2 < DISCOVERY.two_peaks**2 * variance)
@@ -133,10 +132,10 @@ def _merge_fragments(state: State) -> None:
     """A young cluster joins an older one that has the same mean."""
     registry, within = state.clusters.registry, within_share(state.geometry)
     grown = np.flatnonzero(state.emerging.young.table["last_seen"] > state.updated_at)
-    gaps = _gaps_to_older(state, grown)
+    gaps, ids = _gaps_to_older(state, grown), registry.all_ids
     close = np.flatnonzero(gaps.min(1) < DISCOVERY.merge_gap * min(within, 1 - within))
     for at in close[::-1]:  # the youngest first, so that no heir is gone already
-        lifecycle.merge(state, Merge(int(registry.all_ids[gaps[at].argmin()]), registry.young[grown[at]].id))
+        lifecycle.merge(state, Merge(int(ids[gaps[at].argmin()]), registry.young[grown[at]].id))
 
 
 def _gaps_to_older(state: State, which: Ints) -> Floats:
@@ -145,17 +144,17 @@ def _gaps_to_older(state: State, which: Ints) -> Floats:
     They are infinite to younger clusters, and to the one that a cluster was split from.
     """
     young, clusters, geometry = state.emerging.young, state.clusters, state.geometry
-    registry, within = clusters.registry, within_share(geometry)
     rows = np.r_[np.maximum(clusters.table["mean_rows"], 1), young.table["mean_rows"]]
     means = np.concatenate([clusters.gaussians.means.cpu().numpy(), young.means])
     means -= geometry.centre.cpu().numpy()
-    means *= geometry.weights.sqrt().cpu().numpy()
+    means *= np.sqrt(geometry.host_weights)
     # A young cluster's mean is drawn toward the centre, which would bring all of them together.
-    means[len(clusters) :] *= 1 + within / (1 - within) / rows[len(clusters) :, None]
-    own, squares = len(clusters) + which, np.einsum("kd,kd->k", means, means) - within / rows
+    within = within_share(geometry)
+    means[len(clusters) :] *= (1 + within / (1 - within) / rows[len(clusters) :, None]).astype(means.dtype)
+    own, squares = len(clusters) + which, np.vecdot(means, means) - within / rows
     gaps: Floats = squares[own, None] + squares - 2 * (means[own] @ means.T)
-    parents = np.array([registry.young[j].split_from for j in which], object)
-    gaps[(np.arange(len(rows)) >= own[:, None]) | (registry.all_ids == parents[:, None])] = np.inf
+    parents = np.array([clusters.registry.young[j].split_from for j in which], float)  # None is NaN
+    gaps[(np.arange(len(rows)) >= own[:, None]) | (clusters.registry.all_ids == parents[:, None])] = np.inf
     return gaps
 
 
@@ -166,5 +165,4 @@ def _drop_unproved(state: State) -> None:
     expiry = table["last_seen"][unproved] + DISCOVERY.young_patience * table["mean_rows"][unproved]
     gone = (expiry < state.clock) | (table["flood_rows"][unproved] >= DISCOVERY.lasting_flood)
     gone[np.argsort(expiry, kind="stable")[: -DISCOVERY.max_unproved]] = True
-    for cluster_id in ids[unproved[gone]].tolist():
-        lifecycle.retire(state, cluster_id, None)
+    lifecycle.retire(state, ids[unproved[gone]])

@@ -21,7 +21,9 @@ def rows_until_check(state: State) -> int:
 
 def is_due(state: State) -> bool:
     waited = state.clock - state.updated_at
-    return _is_eventful(state) or waited >= 0.9 * _calm_interval(state) or _has_busy_cluster(state)
+    if _is_eventful(state) or waited >= 0.9 * _calm_interval(state):
+        return True
+    return waited >= SCHEDULE.early_rows_per_cluster * len(state.clusters) and _has_busy_cluster(state)
 
 
 def _calm_interval(state: State) -> int:

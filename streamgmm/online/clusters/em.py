@@ -12,7 +12,7 @@ from streamgmm.mixture.estep import Mixture, accumulate, distances_between
 from streamgmm.mixture.families import Gaussians, Prior
 from streamgmm.mixture.mstep import MStep
 from streamgmm.mixture.statistics import Responsibilities, Statistics
-from streamgmm.online.block import Floats, Ints, Mask, Records, on_device, on_host
+from streamgmm.online.block import Floats, Ints, Mask, Records, joined, on_device, on_host
 from streamgmm.online.calibration import Standardiser
 from streamgmm.online.clusters.registry import Registry
 from streamgmm.online.settings import LEARNING
@@ -133,9 +133,11 @@ class Clusters:
         return self.mstep.family.estimate(statistics, self.prior)
 
     def add(self, entry: Records, statistics: Statistics, registry: Registry) -> None:
-        self.table, self.registry = np.concatenate([self.table, entry], dtype=CLUSTER), registry
+        self.table, self.registry = joined([self.table, entry]), registry
         self.statistics = Statistics.join([self.statistics, statistics])
-        self._publish(self.gaussians.join([self.gaussians, self.estimate(statistics)]))
+        if self.mstep.family.scatter_is_square:  # each estimate costs a factorisation
+            return self._publish(self.gaussians.join([self.gaussians, self.estimate(statistics)]))
+        return self._publish(self.estimate(self.statistics))
 
     def select(self, positions: Ints, registry: Registry) -> None:
         """Keep these clusters alone, in this order."""

@@ -23,14 +23,20 @@ _ROWS_FOR_AXES, _ROWS_FOR_SPREADS = 4096, 2048
 _MIN_ROWS, _FEATURES_FOR_AN_AXIS, _MIN_AXES, _MAX_AXES = 32, 12, 3, 8
 _MAX_FEATURES = 1536  # the axes use no later ones, which bounds the cost
 
+Rows = NDArray[Any]  # (n, D), on the host
+
 
 def _thinned(rows: Tensor, most: int) -> Tensor:
     return rows[:: -(-len(rows) // most)]
 
 
-def _spread(deviations: Tensor) -> float:
-    """The median, so that a few strays among the rows do not count."""
-    return float(squared_norms(deviations).median())
+def _spread(deviations: Rows) -> float:
+    """The median squared length, so that a few strays among the rows do not count."""
+    return float(np.sort(np.vecdot(deviations, deviations))[(len(deviations) - 1) // 2])
+
+
+def _directions(deviations: Rows) -> Rows:
+    return np.asarray(deviations / np.maximum(np.sqrt(np.vecdot(deviations, deviations)), 1e-12)[:, None])
 
 
 def _minor_axes(x: Tensor, count: int) -> Tensor:
@@ -44,9 +50,9 @@ def _minor_axes(x: Tensor, count: int) -> Tensor:
     return axes.T
 
 
-def _relative_variance(deviations: Tensor, axes: Tensor) -> Tensor:
+def _relative_variance(deviations: Rows, axes: Tensor) -> Rows:
     """The variance (m,) along each axis, as a share of the mean over all directions."""
-    return (normalize(deviations, dim=1) @ axes.T).square().mean(0) * axes.shape[1]
+    return np.asarray(np.square(_directions(deviations) @ axes.cpu().numpy().T).mean(0) * axes.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,24 +69,26 @@ class Embedder:
         if count < _MIN_AXES or min(int(held.sum()), int((~held).sum())) < _MIN_ROWS:
             return cls(x.new_zeros(0, features), 1.0, x.new_zeros(0, features))
         axes = _minor_axes(x[~held, :_MAX_FEATURES], count)
-        axes, deviations = pad(axes, (0, features - axes.shape[1])), x[held] - means[cluster[held]]
-        along, variance = _relative_variance(deviations, axes), squared_norms(deviations).median() / features
-        scale = (DETECTION.off_null_variance * variance + 1e-20).rsqrt()
-        usual, null = float(along.mean()), axes[along < DETECTION.null_variance] * scale
+        axes = pad(axes, (0, features - axes.shape[1]))
+        deviations = (x[held] - means[cluster[held]]).cpu().numpy()
+        along = _relative_variance(deviations, axes)
+        scale = (DETECTION.off_null_variance * _spread(deviations) / features + 1e-20) ** -0.5
+        usual, null = float(along.mean()), axes[on_device(along < DETECTION.null_variance, axes)] * scale
         return cls(axes[: len(axes) if usual < DETECTION.max_minor_variance else 0].contiguous(), usual, null)
 
-    def is_foreign(self, x: Tensor) -> bool:
+    def is_foreign(self, x: Rows) -> bool:
         """Whether a group of rows (n, D) varies along the minor axes."""
         if not len(self.minor_axes):
             return False
         variance = float(_relative_variance(x - x.mean(0), self.minor_axes).mean())
         return variance > self.usual_variance + DETECTION.foreign_excess
 
-    def is_another_model(self, x: Tensor) -> bool:
+    def is_another_model(self, x: Rows) -> bool:
         """Whether outliers (n, D) are foreign, and yet resemble one another more than noise does."""
-        directions, count = normalize(x - x.mean(0), dim=1), len(x)
-        cosines = (directions @ directions.T).add_(1 / (count - 1)).fill_diagonal_(0)
-        structure = float(cosines.square().sum()) / (count * (count - 1)) * x.shape[1]
+        directions, count = _directions(x - x.mean(0)), len(x)
+        cosines = directions @ directions.T + 1 / (count - 1)
+        np.fill_diagonal(cosines, 0)
+        structure = float(np.square(cosines).sum()) / (count * (count - 1)) * x.shape[1]
         return structure > DETECTION.min_structure and self.is_foreign(x)
 
     def foreign_rows(self, x: Tensor, cluster: Tensor, means: Tensor) -> Tensor:
@@ -104,7 +112,9 @@ class Geometry:
         x, cluster = _thinned(x, _ROWS_FOR_SPREADS), _thinned(cluster, _ROWS_FOR_SPREADS)
         variance = variance.clamp_min(1e-9 * float(variance.max()) + 1e-30)
         units, centre = (variance.min() / variance).sqrt(), x.mean(0)
-        within, overall = (_spread((x - point).mul_(units)) for point in (means[cluster], centre))
+        within, overall = (
+            _spread((x - point).mul_(units).cpu().numpy()) for point in (means[cluster], centre)
+        )
         return cls(units, centre, within, overall, embedder)
 
     @cached_property
@@ -116,25 +126,26 @@ class Geometry:
     def host_weights(self) -> NDArray[Any]:
         return self.weights.cpu().numpy()
 
-    def is_topic(self, x: Tensor) -> bool:
+    def is_topic(self, x: Rows) -> bool:
         """Whether these rows (n, D), n > 1, are neither scattered strays nor another embedder's."""
         return self._spread_of(x) <= self._widest_topic(x) and not self.embedder.is_foreign(x)
 
-    def _spread_of(self, x: Tensor) -> float:
-        return _spread((x - x.mean(0)) * self.units) * len(x) / (len(x) - 1)
+    def _spread_of(self, x: Rows) -> float:
+        return _spread((x - x.mean(0)) * self.units.cpu().numpy()) * len(x) / (len(x) - 1)
 
-    def _widest_topic(self, x: Tensor) -> float:
+    def _widest_topic(self, x: Rows) -> float:
         """The largest spread at which these rows are one topic: between a usual cluster's and everything's.
 
         Where rows differ in length, as image features do, those further out also lie further apart. But in
         a few dimensions, every chance clump of strays is far out.
         """
-        remoteness = _spread((x - self.centre) * self.units) / (DETECTION.remote * self.overall + 1e-30)
+        offsets = (x - self.centre.cpu().numpy()) * self.units.cpu().numpy()
+        remoteness = _spread(offsets) / (DETECTION.remote * self.overall + 1e-30)
         usual = max(self.within**0.4 * self.overall**0.6, 1.2 * self.within)
         most = DETECTION.max_widening if x.shape[1] >= EMBEDDING_FEATURES else 1
         return float(usual * min(max(remoteness, 1), most))
 
-    def could_be_topics(self, x: Tensor) -> bool:
+    def could_be_topics(self, x: Rows) -> bool:
         """Whether these outliers may be one or two new topics, from the same embedder as before."""
         widest = max(0.25 * self.within + 0.75 * self.overall, self.within)
         narrow = self._spread_of(x) < min(widest, 0.9 * self.overall)

@@ -17,7 +17,7 @@ def propose_bisection(memory: Memory, geometry: Geometry, cluster_id: int) -> Bi
     slots = memory.of_cluster(cluster_id)
     if len(slots) < 2 * ARRIVAL.min_rows:
         return None
-    x = memory.x[slots] * geometry.weights.sqrt().cpu().numpy()
+    x = memory.x[slots] * np.sqrt(geometry.host_weights)
     x -= x.mean(0)
     products = x @ x.T
     np.fill_diagonal(products, 0)  # a row's own noise is no evidence

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streamgmm.online.block import Ints, Mask, Records, on_host
+from streamgmm.online.block import Ints, Mask, Records, joined, on_host
 from streamgmm.online.detectors.geometry import Geometry
 from streamgmm.online.discovery.recurrence import Recurrence
 from streamgmm.online.discovery.settings import ARRIVAL, DISCOVERY
@@ -53,8 +53,8 @@ class Groups:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, which: Ints | Mask) -> "Groups":
-        return Groups(self.means[which], self.table[which])
+    def __getitem__(self, which: Mask) -> "Groups":
+        return Groups(self.means[which], self.table.compress(which))
 
     def with_group(self, x: NDArray[Any], clocks: Ints, geometry: Geometry) -> "Groups":
         """With one more, of these rows (n, D)."""
@@ -64,7 +64,7 @@ class Groups:
         entry["first_seen"], entry["last_seen"] = clocks.min(), last
         entry["recent"] = np.exp((clocks - last) / ARRIVAL.recent_rows).sum()
         entry["active_until"] = ARRIVAL.forever
-        return Groups(np.r_[self.means, new.means], np.concatenate([self.table, entry], dtype=GROUP))
+        return Groups(np.concatenate([self.means, new.means]), joined([self.table, entry]))
 
     def restart(self, position: int, x: NDArray[Any], geometry: Geometry) -> None:
         """Let one rest on these rows (n, D) alone."""

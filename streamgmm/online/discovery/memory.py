@@ -7,11 +7,15 @@ from typing import Annotated, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streamgmm.online.block import Ints, Mask, Objects, Records
+from streamgmm.online.block import Ints, Mask, Objects, Records, joined
 from streamgmm.online.discovery.settings import DISCOVERY
 
 _GROWTH = 2048  # slots
 FREE, PAST, RECENT = range(3)
+
+Codes = NDArray[np.int8]
+"""See `codes.py`."""
+CODE_BLOCK = 64  # bytes; codes are padded to whole ones
 
 SLOT = np.dtype(
     [
@@ -26,6 +30,13 @@ SLOT = np.dtype(
     ],
     align=True,
 )
+
+
+def blank_codes(count: int, features: int) -> Codes:
+    """Aligned, since a load across two cache lines costs double."""
+    width = features + -features % CODE_BLOCK
+    room = np.zeros((count + 1) * width, np.int8)
+    return room[-room.ctypes.data % CODE_BLOCK :][: count * width].reshape(count, width)
 
 
 def past_quota(clusters: int) -> int:
@@ -66,7 +77,10 @@ class Memory:
 
     def __post_init__(self) -> None:
         self._links: tuple[Ints, Ints, Ints] | None = None
+        self._free: Ints | None = None
         self._room: NDArray[Any] = self.x
+        self._codes = blank_codes(0, 1)
+        self._is_coded, self._resolution = np.zeros(len(self.x), np.bool_), np.zeros(0)
 
     @classmethod
     def empty(cls, like: NDArray[Any]) -> Self:
@@ -74,6 +88,11 @@ class Memory:
 
     def where(self, kind: int) -> Ints:
         return np.flatnonzero(self.slots["kind"] == kind)
+
+    def free(self) -> Ints:
+        if self._free is None:
+            self._free = self.where(FREE)
+        return self._free
 
     def used(self) -> Ints:
         return np.flatnonzero(self.slots["kind"])
@@ -84,25 +103,44 @@ class Memory:
         slots = slots[self.slots["kind"][slots] != FREE]
         return np.asarray(slots[np.argsort(self.slots["clock"][slots], kind="stable")])
 
+    def of_clusters(self, ids: Ints | list[int]) -> Ints:
+        slots = np.flatnonzero(self.slots["cluster_id"] >= min(ids))  # mostly they are young, and this is few
+        return slots.compress(
+            np.isin(self.slots["cluster_id"][slots], ids) & (self.slots["kind"][slots] != FREE)
+        )
+
     def add(self, x: NDArray[Any], entries: Records, ids: Objects, texts: Objects) -> Ints:
         """Put rows in the first free slots, and return those."""
-        if (missing := len(x) - len(free := self.where(FREE))) > 0:
+        if (missing := len(x) - len(free := self.free())) > 0:
             missing += -(len(self.slots) + missing) % _GROWTH
             free = np.r_[free, len(self.slots) + np.arange(missing)]
             self._grow(missing)
-        slots, entries["kind"] = free[: len(x)], RECENT
-        self.x[slots], self.slots[slots], self.ids[slots], self.texts[slots] = x, entries, ids, texts
+        slots, self._free, entries["kind"] = free[: len(x)], free[len(x) :], RECENT
+        self.x[slots], self.ids[slots], self.texts[slots] = x, ids, texts
+        self.slots.put(slots, entries)
+        self._is_coded[slots] = False
         return slots
 
     def _grow(self, more: int) -> None:
         """`x` is a view of a larger array, whose untouched pages cost nothing. So it is seldom copied."""
         count = len(self.x) + more
         if self.x.base is not self._room or len(self._room) < count:
-            self._room = np.zeros((2 * count, self.x.shape[1]), self.x.dtype)
+            self._room = np.zeros((count + 2 * DISCOVERY.past_rows, self.x.shape[1]), self.x.dtype)
             self._room[: len(self.x)] = self.x
-        self.x = self._room[:count]
-        self.slots = np.concatenate([self.slots, np.zeros(more, SLOT)], dtype=SLOT)
+        self.x, self._is_coded = self._room[:count], np.pad(self._is_coded, (0, more))
+        self.slots = joined([self.slots, np.zeros(more, SLOT)])
         self.ids, self.texts = (np.append(old, np.full(more, None)) for old in (self.ids, self.texts))
+
+    def translate(self, shift: NDArray[Any]) -> None:
+        self.x += shift
+        self._is_coded[:] = False
+
+    def codes(self, resolution: NDArray[Any]) -> tuple[Codes, Mask]:
+        """Room for each slot's code at this resolution, and which slots have theirs."""
+        if len(self._codes) < len(self.x) or not np.array_equal(resolution, self._resolution):
+            self._codes, self._resolution = blank_codes(*self._room.shape), resolution
+            self._is_coded[:] = False
+        return self._codes, self._is_coded
 
     def links(self, cluster_ids: Ints, until: int) -> tuple[Ints, Ints]:
         """Each of these clusters' newest slot, and each slot's predecessor in its cluster; -1 for none.
@@ -132,10 +170,10 @@ class Memory:
 
         A row's chance to stay halves with each half-life.
         """
-        slots, recent, self._links = self.slots, self.where(RECENT), None
-        aged = recent[np.argsort(slots["clock"][recent])[: -DISCOVERY.recent_rows]]
-        if not len(aged):
+        slots, recent = self.slots, self.where(RECENT)
+        if len(recent) < DISCOVERY.recent_rows + DISCOVERY.thinned_together:
             return
+        aged = recent[np.argsort(slots["clock"][recent])[: -DISCOVERY.recent_rows]]
         slots["kind"][aged], slots["sampling_key"][aged] = PAST, rng.gumbel(size=len(aged))
         past = self.where(PAST)
         candidate = slots["candidate"][past]
@@ -146,13 +184,16 @@ class Memory:
         self.forget(past[~top_of_each_group(group, key, quota)])
 
     def forget(self, slots: Ints) -> None:
-        self.slots["kind"][slots], self._links = FREE, None
+        self.slots["kind"][slots], self._links, self._free = FREE, None, None
         self.ids[slots] = self.texts[slots] = None
 
-    def reassign(self, old_id: int, new_id: int | None) -> None:
-        """Hand a retired cluster's rows to its heir, or forget them."""
-        slots, self._links = self.of_cluster(old_id), None
-        if new_id is None:
+    def erase_free_slots(self) -> None:
+        """They still hold the rows that have left them."""
+        self.x[self.free()], self._codes = 0, blank_codes(0, 1)
+
+    def reassign(self, slots: Ints, heir: int | None) -> None:
+        """Hand retired clusters' rows to their heir, or forget them."""
+        if heir is None:
             self.forget(slots)
         else:
-            self.slots["cluster_id"][slots] = new_id
+            self.slots["cluster_id"][slots], self._links = heir, None

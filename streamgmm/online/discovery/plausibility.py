@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamgmm.online.block import Ints, on_device
+from streamgmm.online.block import Ints
 from streamgmm.online.detectors.geometry import Geometry
 from streamgmm.online.discovery.emerging import within_share
 from streamgmm.online.discovery.memory import Memory
@@ -17,8 +17,10 @@ def could_be_topic(memory: Memory, geometry: Geometry, slots: Ints, is_split: bo
     """
     if len(slots) < ARRIVAL.min_rows:
         return False
-    if is_split and np.median(memory.slots["p_value"][slots]) > LEARNING.outlier_p_value:
+    if is_split and 2 * np.count_nonzero(memory.slots["p_value"][slots] > LEARNING.outlier_p_value) >= len(
+        slots
+    ):
         return True
     x = memory.x[slots]
-    is_one_text = x.var(0) @ geometry.weights.cpu().numpy() < ARRIVAL.near_copy * within_share(geometry)
-    return is_one_text or geometry.is_topic(on_device(x, geometry.centre))
+    is_one_text = x.var(0) @ geometry.host_weights < ARRIVAL.near_copy * within_share(geometry)
+    return is_one_text or geometry.is_topic(x)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Discovery:
     recent_rows: int = 4096  # rows; the memory keeps all of the latest, and a cluster with none is silent
     past_rows: int = 16_384  # rows to compare with; bounds the memory and the cost of a search
+
     min_past_rows: int = 16  # rows for each cluster, however many there are; fewer could not refit it
     independent_features: int = 30  # dimensions; an embedding's are correlated, and 20 to 45 do alike
     min_within: float = 0.2  # of the variance; after near-copies of a few texts, a topic may be wider
@@ -57,6 +58,7 @@ class Arrival(NamedTuple):
     compared_rows: int = 400  # a cluster's latest rows, among which a row's neighbours are sought
     newest_rows: int = 64  # the newest of those; a hidden topic is found before it has filled them
     min_neighbours: int = 4  # rows; fewer could not be significant
+    code_steps: float = 8.0  # of a code, to one sd within a topic; bytes then span 16 sd either way
     near_copy: float = 0.2  # of the variance within a topic; such rows are one text, and no evidence
     split_gap: float = 0.2  # of the variance between topics; a closer group may be chance or drift
     episode_gap: float = 1.3  # of a new cluster's distance from the centre; its episodes are closer

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from streamgmm.online.block import Ints, Records, on_device
+from streamgmm.online.block import Ints, Records
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
 from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
@@ -109,14 +109,14 @@ def _could_be_topics(state: State, segment: int, kind: int) -> bool:
     rows = state.detectors.hit_rows(segment, kind)
     if len(rows) < 2 or rows.meta["odd_norm"].mean() >= 0.5:
         return False
-    return state.geometry.could_be_topics(on_device(rows.x, state.geometry.centre))
+    return state.geometry.could_be_topics(rows.x)
 
 
 def _is_more_junk(state: State) -> bool:
     """Whether the outliers of a change are those of an open burst. Only another embedder's are news then."""
     if not state.detectors.find(WHOLE, STRAYS):
         return False
-    x = on_device(state.detectors.hit_rows(WHOLE, CHANGE).x, state.geometry.centre)
+    x = state.detectors.hit_rows(WHOLE, CHANGE).x
     return len(x) < 2 or not state.geometry.embedder.is_another_model(x)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamgmm.online import lifecycle
-from streamgmm.online.block import Mask, on_device
+from streamgmm.online.block import Mask
 from streamgmm.online.detectors.incidents import Incident
 from streamgmm.online.detectors.rates import BAD, CHANGE, OUTLIERS, SHIFT, STRAYS, STUCK, WHOLE
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
@@ -21,8 +21,7 @@ def check(state: State) -> list[Alert]:
     segments.drop_silent(state.clock)
     segments.table["held"], state.emerging.paused = segments.tests["open"][:, SHIFT], detectors.is_paused
     if len(state.emerging.young):
-        for cluster_id in state.clusters.registry.young_ids[_born_of_outages(state)].tolist():
-            lifecycle.retire(state, cluster_id, None)
+        lifecycle.retire(state, state.clusters.registry.young_ids[_born_of_outages(state)])
     detectors.ended = []
     return alerts
 
@@ -36,7 +35,7 @@ def _review_cut_over(state: State) -> list[Alert]:
     if (tests["open"] | (tests["evidence"] > DETECTION.hint)).any():
         x = detectors.hit_rows(WHOLE, STRAYS, since=0).x
         can_tell = BAD not in detectors.expected and len(embedder.minor_axes) and len(x) > 1
-        if not can_tell or embedder.is_foreign(on_device(x, embedder.minor_axes)):
+        if not can_tell or embedder.is_foreign(x):
             return []
     withheld = [incident for incident in detectors.incidents if incident.test in detectors.expected]
     detectors.expected = []
