@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Discovery:
     recent_rows: int = 4096  # rows; the memory keeps all of the latest, and a cluster with none is silent
     past_rows: int = 16_384  # rows to compare with; bounds the memory and the cost of a search
-
+    thinned_together: int = 2048  # rows, at least; thinning costs as much however few have aged
     min_past_rows: int = 16  # rows for each cluster, however many there are; fewer could not refit it
     independent_features: int = 30  # dimensions; an embedding's are correlated, and 20 to 45 do alike
     min_within: float = 0.2  # of the variance; after near-copies of a few texts, a topic may be wider
