@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -100,11 +99,9 @@ def assign(mixture: Mixture, x: Tensor, *, exact: bool = True) -> tuple[Scores, 
         columns, resp = mixture.fused.assign(x)
         return Scores(*columns), resp
     scores, responsibilities, shortlist = [], [], None if exact else mixture.shortlist
-    scored = mixture if shortlist else mixture.precise
     for rows in even_spans(len(x), (shortlist or mixture.gaussians).chunk_rows):
-        pairs = _listed_pairs(shortlist, x[rows]) if shortlist else _relevant_pairs(scored, x[rows])
-        chunk_scores, resp = _share_out(scored, pairs, x.dtype)
-        scores.append(chunk_scores)
+        columns, resp = shortlist.assign(x[rows]) if shortlist else _share_out(mixture.precise, x[rows])
+        scores.append(Scores(*columns))
         responsibilities.append(replace(resp, row=resp.row + rows.start) if rows.start else resp)
     return Scores.join(scores), Responsibilities.join(responsibilities)
 
@@ -161,35 +158,20 @@ def _costs(mixture: Mixture, x: Tensor, margin: float) -> Tensor:
     return mixture.gaussians.relevant_distances(x.to(normaliser.dtype), normaliser, margin).add_(normaliser)
 
 
-def _relevant_pairs(mixture: Mixture, x: Tensor) -> tuple[Tensor, ...]:
-    """Each row's least cost. Then the row, the cluster and the excess cost of each pair that matters."""
-    margin = _margin(x.dtype)
+def _share_out(mixture: Mixture, x: Tensor) -> tuple[list[Tensor], Responsibilities]:
+    """The columns of the rows' `Scores`, and their responsibilities."""
+    dtype, margin = x.dtype, _margin(x.dtype)
     costs = _costs(mixture, x, margin)
     least = costs.amin(1)
     row, cluster = positions_at_most(costs, least[:, None] + margin)
-    return least, row, cluster, costs[row, cluster].sub_(least.take(row))
-
-
-def _listed_pairs(shortlist: Shortlist, x: Tensor) -> tuple[Tensor, ...]:
-    """As `_relevant_pairs`, among the clusters on each row's shortlist."""
-    row, cluster, costs = shortlist.costs(x)
-    least = np.minimum.reduceat(costs, row.searchsorted(np.arange(len(x))))
-    excess = costs - least.take(row)
-    kept = np.flatnonzero(excess <= _margin(x.dtype))
-    return tuple(map(torch.from_numpy, (least, row[kept], cluster[kept], excess[kept])))
-
-
-def _share_out(
-    mixture: Mixture, pairs: tuple[Tensor, ...], dtype: torch.dtype
-) -> tuple[Scores, Responsibilities]:
-    least, row, cluster, excess = pairs
+    excess = costs[row, cluster].sub_(least.take(row))
     best = row.new_full(least.shape, len(mixture) - 1)
     best.scatter_reduce_(0, row, cluster.masked_fill(excess > 0, len(mixture)), "amin")
     odds = excess.mul_(BITS_FOR_A_COST).exp2_().to(dtype)
     total = odds.new_zeros(len(least)).index_add_(0, row, odds)
     distance = (least - mixture.normaliser.take(best)).clamp_min_(0).to(dtype)
-    scores = Scores(best, 1 / total, distance, total.log().sub_(least.to(dtype), alpha=0.5))
-    return scores, Responsibilities(row, cluster, odds.div_(total.take(row)))
+    columns = [best, 1 / total, distance, total.log().sub_(least.to(dtype), alpha=0.5)]
+    return columns, Responsibilities(row, cluster, odds.div_(total.take(row)))
 
 
 def accumulate(family: type[Gaussians], statistics: Statistics, x: Tensor, resp: Responsibilities) -> None:

@@ -53,6 +53,17 @@ def to_offsets(products: Array, row_steps: Array, steps: Array, squares: Array) 
             products[i, k] = np.float32(offset).view(np.int32)
 
 
+@compiled
+def hash_rounded(x: Array, scale: np.float32, multipliers: Array, out: Array) -> None:
+    """Write the `fingerprints` of the rows times the scale, rounded."""
+    for i in range(len(x)):
+        total = 0
+        for j in range(x.shape[1]):
+            word = np.float32(np.rint(x[i, j] * scale)).view(np.int32)
+            total += (word if word & 0x7FFFFFFF else 0) * multipliers[j]  # -0.0 is 0.0
+        out[i] = total
+
+
 @inner
 def _limit(guesses: Array, lowest: float, reach: float, longest: int) -> np.float32:
     """A guess is listed within `reach` of the lowest, less a share of that for each one that is listed."""
@@ -168,6 +179,33 @@ def measure(
         for place in range(size):
             out[order[start + place]] = totals[place]
         start += size
+
+
+@compiled
+def share_out(
+    row: Array, cluster: Array, costs: Array, normaliser: Array, margin: float, out: tuple[Array, ...]
+) -> int:
+    """From pairs in row order, write each row's `Scores`, and the `Responsibilities`.
+
+    Returns how many of those there are. Their rows and clusters take the place of the pairs'.
+    """
+    best, posterior, distance, log_density, weight = out
+    start = kept = 0
+    while start < len(row):
+        i, stop, first, top = row[start], start + 1, kept, start
+        while stop < len(row) and row[stop] == i:
+            top, stop = stop if costs[stop] < costs[top] else top, stop + 1
+        best[i], least, total = cluster[top], costs[top], 0.0
+        for pair in range(start, stop):
+            if costs[pair] - least <= margin:
+                odds = math.exp((least - costs[pair]) / 2)
+                row[kept], cluster[kept], weight[kept] = i, cluster[pair], odds
+                total, kept = total + odds, kept + 1
+        for pair in range(first, kept):
+            weight[pair] /= total
+        posterior[i], log_density[i] = 1 / total, math.log(total) - least / 2
+        distance[i], start = max(least - normaliser[best[i]], 0), stop
+    return kept
 
 
 @inner

@@ -120,6 +120,19 @@ def fingerprints(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return hashes
 
 
+def rounded_fingerprints(x: Tensor, scale: float) -> Tensor:
+    """Of the rows times the scale, rounded to whole numbers."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return fingerprints((x * scale).round_())
+    from streamgmm.mixture.loops import hash_rounded
+
+    hashes = np.empty(len(x), np.int64)
+    hash_rounded(
+        x.contiguous().numpy(), np.float32(scale), _multipliers(x.shape[1], x.device).numpy(), hashes
+    )
+    return torch.from_numpy(hashes)
+
+
 def _unit_length(x: Tensor) -> Tensor:
     tiny = torch.finfo(x.dtype).tiny
     x = x / x.abs().amax(1, keepdim=True).clamp_min(tiny)

@@ -18,6 +18,7 @@ from streamgmm.mixture.families import Gaussians, LowRank
 from streamgmm.mixture.grouping import by_cluster
 from streamgmm.mixture.linalg import even_spans
 from streamgmm.mixture.rounding import Array, in_bytes, whole_products
+from streamgmm.mixture.statistics import Responsibilities
 
 _MIN_CLUSTERS = 24  # with fewer, the gain is too small to pay for importing Numba
 _LONGEST = 40  # clusters; a shortlist of this length would have no reach left
@@ -84,6 +85,7 @@ class Shortlist:
     def __init__(self, gaussians: LowRank, normaliser: Tensor, margin: float) -> None:
         means, directions = gaussians.means.contiguous().numpy(), gaussians.directions.contiguous().numpy()
         self._noise, self._normaliser = gaussians.noise.numpy(), normaliser.numpy()
+        self._margin = margin
         elongations = gaussians.variances.numpy() / self._noise[:, None]
         self._gaussians = means, directions, np.maximum(1 - 1 / elongations, 0)
         squared_radii = self._noise * (means.shape[1] + (elongations - 1).sum(1))
@@ -95,6 +97,19 @@ class Shortlist:
         self._reach = _REACH, unit * margin, _ROUNDING, _LONGEST
         least_rows = max(_CHUNK_VALUES // means.shape[1], _CHUNK_ROWS_FOR_A_CLUSTER * len(means), 1024)
         self.chunk_rows = least_rows * torch.get_num_threads()
+
+    def assign(self, x: Tensor) -> tuple[list[Tensor], Responsibilities]:
+        """The columns of the rows' `Scores`, and their responsibilities, among their shortlists."""
+        from streamgmm.mixture.loops import share_out
+
+        row, cluster, costs = self.costs(x)
+        columns = np.empty(len(x), np.int64), *np.empty((3, len(x)), np.float32)
+        weight = np.empty(len(row), np.float32)
+        kept = share_out(row, cluster, costs, self._normaliser, self._margin, (*columns, weight))
+        resp = Responsibilities(
+            *(torch.from_numpy(values[:kept].copy()) for values in (row, cluster, weight))
+        )
+        return list(map(torch.from_numpy, columns)), resp
 
     def costs(self, x: Tensor) -> tuple[Array, Array, Array]:
         """The `pairs` of rows (n, D), and the `distance + normaliser` of each."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from streamgmm.mixture.rows import fingerprints
+from streamgmm.mixture.rows import fingerprints, rounded_fingerprints
 from streamgmm.online.block import Ints, Mask, on_host
 from streamgmm.online.settings import EMBEDDING_FEATURES, LEARNING
 
@@ -30,7 +30,7 @@ class Repeats:
         return cls(LEARNING.rounding * variance**0.5 if rounds else 0.0)
 
     def fingerprints(self, x: Tensor) -> Ints:
-        return on_host(fingerprints((x * (1 / self.step)).round_() if self.step else x))
+        return on_host(rounded_fingerprints(x, 1 / self.step) if self.step else fingerprints(x))
 
     def first_sightings(self, prints: Ints) -> Mask:
         """Which of these were not seen before, here or earlier. Remembers them all."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from streamgmm.mixture import jacobi
 from streamgmm.mixture.linalg import add_outer_sum, cholesky, even_spans, invert_lower, linear
 from streamgmm.mixture.maps import AffineMaps
 
@@ -79,3 +80,18 @@ def test_gradients_pass_through_the_bands():
 )
 def test_even_spans_leave_no_short_end(total, step, lengths):
     assert [span.stop - span.start for span in even_spans(total, step)] == lengths
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 16, 32])
+def test_jacobi_finds_the_eigenvectors_of_each_matrix_whatever_is_beside_it(size):
+    factors = torch.randn(70, size, 2 * size, generator=torch.Generator().manual_seed(0)) / size
+    factors[0], factors[1, 1:] = 0, factors[1, :1]
+    factors[2] *= torch.logspace(0, -3, size)[:, None]
+    matrices = factors @ factors.mT
+    matrices[3] = torch.eye(size)
+    values, vectors = jacobi.eigh(matrices)
+    close = {"atol": 4e-7 * size, "rtol": 2e-7}
+    torch.testing.assert_close(values, torch.linalg.eigvalsh(matrices.double()).float(), **close)
+    torch.testing.assert_close(vectors * values[:, None] @ vectors.mT, matrices, **close)
+    torch.testing.assert_close(vectors @ vectors.mT, torch.eye(size).expand_as(vectors), **close)
+    assert torch.equal(jacobi.eigh(matrices[5:6])[1], vectors[5:6])

@@ -6,7 +6,7 @@ import torch
 
 from streamgmm.mixture.kmeans import distance_offsets, kmeans_plus_plus, nearest, rounded_for
 from streamgmm.mixture.rounding import RELATIVE_ERROR, Rounded
-from streamgmm.mixture.rows import fingerprints
+from streamgmm.mixture.rows import fingerprints, rounded_fingerprints
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +45,10 @@ def test_fingerprints_are_the_same_in_every_release():
     wanted = [sum(w * m for w, m in zip(row, multipliers, strict=True)) % 2**64 for row in words]
     assert fingerprints(x).numpy().view(np.uint64).tolist() == wanted
     assert wanted[0] == wanted[1] != wanted[2]
+
+
+@pytest.mark.parametrize("scale", [1, 0.37, 1e9])
+def test_compiled_fingerprints_of_rounded_rows_are_the_plain_ones(scale):
+    x = 3 * torch.randn(500, 67)
+    x[0], x[1] = torch.arange(67) - 30.5, -0.1  # ties, and negative zeros
+    assert torch.equal(rounded_fingerprints(x, scale), fingerprints((x * scale).round()))

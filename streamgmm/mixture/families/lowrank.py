@@ -30,6 +30,9 @@ from streamgmm.mixture.maps import AffineMaps
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.mixture.table import rows_at, with_rows
 
+_REFINED_TOGETHER = 64  # clusters, at least, to fill the lanes of Jacobi's rotations
+_MIN_FOR_JACOBI, _MAX_JACOBI_RANK = 16, 32  # with fewer clusters or larger matrices, LAPACK is as fast
+
 
 def _sketch(statistics: Statistics) -> tuple[Tensor, Tensor]:
     assert statistics.scatter is not None
@@ -63,12 +66,27 @@ def _lifted(sketch: Tensor, basis: Tensor, trace: Tensor, out: Tensor | None = N
     return torch.div(sketch, trace, out=out).add_(basis, alpha=_lift(sketch.dtype))
 
 
+def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    count, rank, _ = matrices.shape
+    if (
+        matrices.is_cpu
+        and matrices.dtype == torch.float32
+        and count >= _MIN_FOR_JACOBI
+        and rank <= _MAX_JACOBI_RANK
+    ):
+        from streamgmm.mixture.jacobi import eigh
+
+        return eigh(matrices)
+    values, vectors = torch.linalg.eigh(matrices.double())
+    return values, vectors
+
+
 def _nystrom(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues (K, rank) and eigenvectors (K, rank, D) of scatters S, given `sketch = basis @ S`."""
     lift, lifted = _lift(sketch.dtype), _lifted(sketch, basis, trace)
     core = small_products(lifted, basis.mT)
     factor = small_products(invert_lower(cholesky((core + core.mT) / 2)), lifted)
-    values, rotation = torch.linalg.eigh((factor @ factor.mT).double())
+    values, rotation = _eigh(factor @ factor.mT)
     values = values.flip(1).clamp_min(lift / 2)
     vectors = small_products((rotation.flip(2) * values.rsqrt()[:, None]).mT.to(factor.dtype), factor)
     return (values.to(factor.dtype) - lift).clamp_min(0) * trace[:, None], vectors
@@ -77,7 +95,7 @@ def _nystrom(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tens
 def _refine(sketch: Tensor, basis: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
     """One step of subspace iteration: the sketch, rewritten in place, and the new basis."""
     trace, directions = square.sum(1), allocate(sketch)
-    for some in spans(len(basis), tile_size(basis) // (8 * basis[0].numel())):
+    for some in spans(len(basis), max(tile_size(basis) // (8 * basis[0].numel()), _REFINED_TOGETHER)):
         values, directions[some] = _nystrom(sketch[some], basis[some], trace[some])
         torch.mul(directions[some], values[:, :, None], out=sketch[some])
     return sketch, directions
