@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamgmm.cli.fit import check_output, output_model_option, progress_bar
+from streamgmm.cli.fitting import check_output, output_model_option, progress_bar
 from streamgmm.cli.inputs import skip_bad_rows_option
 from streamgmm.cli.shared import LocalPath, hardware_options
 from streamgmm.connectors.codecs.fields import FieldNames

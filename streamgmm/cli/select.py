@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamgmm.cli.fit import check_output, progress_bar
+from streamgmm.cli.fitting import check_output, progress_bar
 from streamgmm.cli.inputs import field_options, input_arguments, skip_bad_rows_option
 from streamgmm.cli.shared import LocalPath, fitting_options, hardware_options
 from streamgmm.connectors.codecs.fields import FieldNames

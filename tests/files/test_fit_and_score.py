@@ -116,7 +116,7 @@ def test_a_run_that_fails_at_its_start_leaves_no_parquet_file(model, tmp_path):
 
 
 def test_progress_is_drawn_on_a_terminal(monkeypatch):
-    from streamgmm.cli.fit import progress_bar
+    from streamgmm.cli.fitting import progress_bar
 
     screen, terminal = pty.openpty()
     with os.fdopen(terminal, "w") as stderr, os.fdopen(screen, "rb", buffering=0) as shown:
