@@ -145,8 +145,13 @@ class Geometry:
         most = DETECTION.max_widening if x.shape[1] >= EMBEDDING_FEATURES else 1
         return float(usual * min(max(remoteness, 1), most))
 
-    def could_be_topics(self, x: Rows) -> bool:
-        """Whether these outliers may be one or two new topics, from the same embedder as before."""
+    def is_narrow(self, x: Rows) -> bool:
+        """Whether these rows (n, D), n > 1, spread no more than one or two topics do."""
         widest = max(0.25 * self.within + 0.75 * self.overall, self.within)
-        narrow = self._spread_of(x) < min(widest, 0.9 * self.overall)
-        return narrow and not self.embedder.is_foreign(x)
+        return self._spread_of(x) < min(widest, 0.9 * self.overall)
+
+    def cosines(self, x: Rows, others: Rows) -> NDArray[Any]:
+        """(n, m), seen from the mean of `x`, so that what all of those share makes none of them alike."""
+        origin, units = x.mean(0), self.units.cpu().numpy()
+        ours, theirs = (normalize(torch.from_numpy((rows - origin) * units)) for rows in (x, others))
+        return (ours @ theirs.T).numpy()

@@ -36,7 +36,6 @@ class Detectors:
     popular: list[int] = field(default_factory=list)  # fingerprints of vectors whose copies are no incident
     ended: list[tuple[int, int, int]] = field(default_factory=list)
     """The bursts that were resolved since the last check: the segment, and the clocks at either end."""
-    reviewed_at: int = 0  # the clock of the last check
     postponed: bool = False  # whether the last check was
     expected: list[int] = field(default_factory=list)
     """The tests whose incidents page nobody, while the producers go over to the model's new embedder."""

@@ -36,6 +36,9 @@ class Detection:
     ongoing_rate: float = 0.1  # of hits; testing a recovery against more would end a burst at every lull
     topic_share: float = 0.15  # of the outliers; under 0.05 of junk ends up in new clusters
     min_topic_hits: int = 3  # and so many rows, which is the least that a cluster is born of
+    neighbour_cosine: float = 0.55  # between outliers, seen from their mean; unrelated texts seldom reach it
+    neighboured_share: float = 0.2  # of the outliers; a tenth of junk has a neighbour, and half of topics
+    hits_per_birth: int = 20  # the most outliers that one new cluster accounts for
     slow_burst: float = 0.08  # of the rows; a faster one that has paged is not resolved by new topics
     max_drift: float = 0.6  # sd of the z-scores; a lag of the model that flags up to 4% of rows is no outage
     drift_significance: float = 3.0  # sd over the root of the rows; chance moves their median by 1.25

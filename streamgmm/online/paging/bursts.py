@@ -6,12 +6,14 @@ from scipy.special import ndtr, ndtri
 from streamgmm.online.block import Ints, Records
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
-from streamgmm.online.detectors.rates import CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
+from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
+from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.segments import FOLLOWED
 from streamgmm.online.detectors.sequential import restart
 from streamgmm.online.detectors.settings import DETECTION, SEQUENTIAL
 from streamgmm.online.paging import shifts
 from streamgmm.online.paging.outcomes import dismiss, open_incident, resolve_incident
+from streamgmm.online.settings import EMBEDDING_FEATURES
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 
@@ -58,16 +60,6 @@ def _hand_over(state: State, owner: int, segment: int, kind: int, counts: Counts
         segments.vectors[FOLLOWED, segment] = segments.vectors[FOLLOWED, owner]
 
 
-def _awaits_review(state: State, kind: int) -> bool:
-    """Whether enough topics were born in a burst to account for it, and no check has looked at most of it."""
-    detectors, births = state.detectors, born_at(state)
-    test, meta = detectors.segments.tests[WHOLE, kind], detectors.window.meta
-    rows = meta["row"][meta["clock"] >= test["onset"]]
-    count = np.count_nonzero((births >= rows.min()) & (births <= rows.max()))  # discovery runs ahead
-    is_reviewed = 2 * detectors.reviewed_at > test["onset"] + detectors.clock
-    return bool(count * DETECTION.min_topic_hits >= DETECTION.topic_share * test["hits"] and not is_reviewed)
-
-
 def born_at(state: State) -> Ints:
     """In the order of the registry's `all_ids`."""
     return np.concatenate([state.clusters.registry.born_at, state.clusters.registry.young_born_at])
@@ -81,35 +73,70 @@ def _counts(state: State, owner: int, kind: int, since: int) -> Counts:
 def _objection(state: State, owner: int, kind: int, counts: Counts) -> Verdict | None:
     """Where the hits have a harmless cause, or one that another test is about to name."""
     tests = state.detectors.segments.tests
-    test = tests[owner, kind]
+    if kind == BAD:
+        return None
     if kind in (STUCK, FLOOD):
-        other = tests[[WHOLE, owner], STUCK + FLOOD - kind]
-        if (other["open"] & (other["vector"] == test["vector"])).any():
-            return DISMISS
-        return WAIT if owner == WHOLE and test["hits"] < DETECTION.stuck_copies else None
+        return _objection_to_copies(tests, owner, kind)
     if kind == CHANGE:
         is_paged = attribution.is_one_segment(tests, counts.hits) or _is_more_junk(state)
-        if is_paged or _could_be_topics(state, owner, kind):
+        if is_paged or _could_be_topics(state, state.detectors.hit_rows(owner, kind)):
             return DISMISS
-    elif kind not in (STRAYS, OUTLIERS):
-        return None
-    elif tests["evidence"][WHOLE, CHANGE] > DETECTION.warning:
-        return WAIT
-    elif test["hits"] < DETECTION.explained_rows and _could_be_topics(state, owner, kind):
-        return WAIT  # for a cluster to be born
-    elif owner == WHOLE and is_drift(state, kind):
-        return DISMISS
-    elif owner == WHOLE and _awaits_review(state, kind):
-        return WAIT
+    elif verdict := _objection_to_strays(state, owner, kind):
+        return verdict
     suspects = {WHOLE, owner, int(counts.hits.argmax())}
     return WAIT if any(shifts.is_likely(state, segment) for segment in suspects) else None
 
 
-def _could_be_topics(state: State, segment: int, kind: int) -> bool:
-    rows = state.detectors.hit_rows(segment, kind)
+def _objection_to_copies(tests: Records, owner: int, kind: int) -> Verdict | None:
+    test, other = tests[owner, kind], tests[[WHOLE, owner], STUCK + FLOOD - kind]
+    if (other["open"] & (other["vector"] == test["vector"])).any():
+        return DISMISS
+    return WAIT if owner == WHOLE and test["hits"] < DETECTION.stuck_copies else None
+
+
+def _objection_to_strays(state: State, owner: int, kind: int) -> Verdict | None:
+    tests, rows = state.detectors.segments.tests, state.detectors.hit_rows(owner, kind)
+    if tests["evidence"][WHOLE, CHANGE] > DETECTION.warning:
+        return WAIT
+    if owner == WHOLE and is_drift(state, kind):
+        return DISMISS
+    test, are_topical = tests[owner, kind], _have_neighbours(state, rows)
+    if are_topical and test["hits"] <= DETECTION.hits_per_birth * _births_since(state, test["onset"]):
+        return DISMISS
+    if test["hits"] < DETECTION.explained_rows and (are_topical or _could_be_topics(state, rows)):
+        return WAIT  # for a cluster to be born
+    return None
+
+
+def _births_since(state: State, clock: int) -> int:
+    """Up to the row that is being tested, as discovery runs ahead."""
+    births, now = born_at(state), state.detectors.window.meta["row"].max()
+    since = now - (state.detectors.clock - clock) / state.stream.learn_share
+    return int(np.count_nonzero((births >= since) & (births <= now)))
+
+
+def _have_neighbours(state: State, rows: Recent) -> bool:
+    """Whether many of these outliers resemble another recent row, as new topics' do and junk does not."""
+    window = state.detectors.window
+    if not _are_native(state, rows) or state.n_features < EMBEDDING_FEATURES:
+        return False
+    others = np.flatnonzero(window.meta["fresh"])
+    gaps = np.abs(rows.meta["clock"][:, None] - window.meta["clock"][others])
+    is_apart = gaps > DETECTION.run_rows * state.emerging.in_runs
+    cosines = state.geometry.cosines(rows.x, window.x[others])
+    has_one = (is_apart & (cosines > DETECTION.neighbour_cosine)).any(1)
+    return bool(has_one.mean() > DETECTION.neighboured_share)
+
+
+def _could_be_topics(state: State, rows: Recent) -> bool:
+    return _are_native(state, rows) and state.geometry.is_narrow(rows.x)
+
+
+def _are_native(state: State, rows: Recent) -> bool:
+    """Whether these outliers come from the usual embedder, in working order."""
     if len(rows) < 2 or rows.meta["odd_norm"].mean() >= 0.5:
         return False
-    return state.geometry.could_be_topics(rows.x)
+    return not state.geometry.embedder.is_foreign(rows.x)
 
 
 def _is_more_junk(state: State) -> bool:

@@ -17,7 +17,6 @@ from streamgmm.results import Alert
 def check(state: State) -> list[Alert]:
     detectors, segments = state.detectors, state.detectors.segments
     alerts = _review_burst(state, STRAYS) + _review_burst(state, OUTLIERS) + _review_cut_over(state)
-    detectors.reviewed_at = state.clock
     segments.drop_silent(state.clock)
     segments.table["held"], state.emerging.paused = segments.tests["open"][:, SHIFT], detectors.is_paused
     if len(state.emerging.young):

@@ -29,7 +29,9 @@ def examine_step(state: State, segment: int) -> list[Alert]:
         differs |= segment != WHOLE and not shift.is_real(state.geometry)  # it may have been a passing story
         test["affected"] += 0 if differs else SEQUENTIAL.step_rows
     else:
-        differs = _is_real(state, segment, shift) and not _is_anothers(state, segment)
+        # The first step that shows a shift may also have rows from before it.
+        differs = _is_real(state, segment, shift) or (not test["evidence"] and _has_begun(state, segment))
+        differs = differs and not _is_anothers(state, segment)
     if not test["evidence"]:
         test["onset"] = rows.meta["clock"][0]
     test["evidence"] = test["evidence"] + 1 if differs else 0
@@ -45,8 +47,12 @@ def is_likely(state: State, segment: int) -> bool:
     if test["open"] or test["evidence"]:
         return not test["open"]
     can_tell = test["trials"] >= DETECTION.min_shift_rows / 2 and (segment == WHOLE or entry["steps"])
-    if not (entry["moved"] or (can_tell and _is_moving(state, segment))):
-        return False
+    is_moving = entry["moved"] or (can_tell and _is_moving(state, segment))
+    return bool(is_moving) and _has_begun(state, segment)
+
+
+def _has_begun(state: State, segment: int) -> bool:
+    """Whether the very latest rows are shifted."""
     shift = _shift_of(state, _latest(state, segment, DETECTION.min_shift_rows))
     return shift is not None and _is_real(state, segment, shift)
 

@@ -70,7 +70,6 @@ _DETECTORS: Schema = {
     "hits": _recent("hits"),
     "popular": list[int],
     "ended": list[tuple[int, int, int]],
-    "reviewed_at": Added(int, 0),
     "postponed": bool,
     "expected": Added(list[int], []),
 }
