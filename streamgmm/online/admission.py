@@ -25,7 +25,7 @@ class Flags(NamedTuple):
     foreign: Any = np.False_  # it strays along a direction that the embedder never uses
     near_outliers: Any = np.False_  # its cluster draws many outliers, and more hide among those that pass
     in_flurry: Any = np.False_  # it came among many outliers, even if too few to page
-    suspect: Any = np.False_  # it is an outlier, in an update that has too many
+    suspect: Any = np.False_  # its cluster has an outlier, in an update that has too many
     surplus: Any = np.False_  # its update has too many outliers, or rows of its cluster, to calibrate by
     in_spell: Any = np.False_  # its update is of a few topics that fit well, and would lower the thresholds
     disputed: Any = np.False_  # its record went to a newer cluster, whose rows must not widen this one
@@ -95,13 +95,15 @@ def all_flags(state: State, rows: Block) -> Flags:
     foreign = foreign_rows(state, rows)
     passed = foreign[own.fresh & ~own.outlier]
     foreign &= 2 * passed.sum() <= len(passed)  # if most are, they are our own, and have drifted
-    near_outliers = np.bincount(cluster, hit) > rates[1] * np.bincount(cluster, own.fresh)
+    outliers = np.bincount(cluster, hit)
+    near_outliers = outliers > rates[1] * np.bincount(cluster, own.fresh)
     _, step = np.unique((rows.meta["clock"] - 1) // DETECTION.flurry_rows, return_inverse=True)
     in_flurry = log_ratio(np.bincount(step, hit), np.bincount(step, own.fresh), *rates) > DETECTION.warning
     counted = own.fresh & ~own.young & ~own.extreme & ~own.odd_norm
     surplus = _surplus_outliers(rows.meta["p_value"], counted, len(state.baseline.values))
     is_broad = state.clusters.are_sampled_by(cluster[counted], state.clock, state.half_life)
-    suspect = own.outlier & surplus.any()
+    # Without just its outliers a busy cluster would narrow, and have more of them in the next update.
+    suspect = (outliers > 0)[cluster] & surplus.any()
     surplus |= _surplus_of_clusters(state.clusters.table["count"], cluster, counted, is_broad)
     fits_well = np.count_nonzero(hit) <= LEARNING.outlier_p_value * np.count_nonzero(counted)
     return own._replace(
