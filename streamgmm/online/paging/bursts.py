@@ -100,12 +100,12 @@ def _objection_to_strays(state: State, owner: int, kind: int) -> Verdict | None:
         return WAIT
     if owner == WHOLE and is_drift(state, kind):
         return DISMISS
-    test, are_topical = tests[owner, kind], _have_neighbours(state, rows)
-    if are_topical and test["hits"] <= DETECTION.hits_per_birth * _births_since(state, test["onset"]):
-        return DISMISS
-    if test["hits"] < DETECTION.explained_rows and (are_topical or _could_be_topics(state, rows)):
-        return WAIT  # for a cluster to be born
-    return None
+    hits, births = tests["hits"][owner, kind], _births_since(state, tests["onset"][owner, kind])
+    has_births = hits <= DETECTION.hits_per_birth * births
+    if hits >= DETECTION.explained_rows:
+        return DISMISS if has_births and _have_neighbours(state, rows) else None
+    # At any sign of new topics, wait for enough rows to tell, or for their clusters to be born.
+    return WAIT if has_births or _could_be_topics(state, rows) or _have_neighbours(state, rows) else None
 
 
 def _births_since(state: State, clock: int) -> int:
