@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamgmm.online.block import Block, Floats, Ints, Mask, on_device, on_host
+from streamgmm.online.block import Block, Floats, Ints, Mask
 from streamgmm.online.clusters.em import capped
 from streamgmm.online.detectors.cusum import log_ratio, times_odds
 from streamgmm.online.detectors.settings import DETECTION
@@ -22,7 +22,7 @@ class Flags(NamedTuple):
     extreme: Any  # so far out that it is not even in the tail of the normal rows
     newborn: Any  # its cluster is still finding its shape
     young: Any = np.False_  # a young cluster has taken it, and learns it by itself
-    foreign: Any = np.False_  # it strays along a direction that the embedder never uses
+    foreign: Any = np.False_  # see block.py
     near_outliers: Any = np.False_  # its cluster draws many outliers, and more hide among those that pass
     in_flurry: Any = np.False_  # it came among many outliers, even if too few to page
     suspect: Any = np.False_  # its cluster has an outlier, in an update that has too many
@@ -79,22 +79,14 @@ def own_flags(state: State, rows: Block) -> Flags:
     )
 
 
-def foreign_rows(state: State, rows: Block) -> Mask:
-    if not len(state.geometry.embedder.null_axes):
-        return np.zeros(len(rows), np.bool_)
-    cluster, means = on_device(rows.meta["cluster"], rows.x), state.clusters.gaussians.means
-    return on_host(state.geometry.embedder.foreign_rows(rows.x, cluster, means))
-
-
 def all_flags(state: State, rows: Block) -> Flags:
     """With those that depend on the other rows of the update."""
     own, cluster = own_flags(state, rows), rows.meta["cluster"]
     rates = times_odds(LEARNING.outlier_p_value, DETECTION.flurry_odds)
     hit = own.fresh & own.outlier & ~own.young
     # Another embedder's rows may be packed so close that learning a few makes all look ordinary.
-    foreign = foreign_rows(state, rows)
-    passed = foreign[own.fresh & ~own.outlier]
-    foreign &= 2 * passed.sum() <= len(passed)  # if most are, they are our own, and have drifted
+    passed = rows.meta["foreign"][own.fresh & ~own.outlier]
+    foreign = rows.meta["foreign"] & (2 * passed.sum() <= len(passed))  # if most are, our own have drifted
     outliers = np.bincount(cluster, hit)
     near_outliers = outliers > rates[1] * np.bincount(cluster, own.fresh)
     _, step = np.unique((rows.meta["clock"] - 1) // DETECTION.flurry_rows, return_inverse=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamgmm.online import lifecycle
-from streamgmm.online.admission import admit, foreign_rows, own_flags
+from streamgmm.online.admission import admit, own_flags
 from streamgmm.online.block import Block, Mask
 from streamgmm.online.clusters.registry import Birth
 from streamgmm.online.discovery.bisection import propose_bisection
@@ -125,7 +125,7 @@ def _rows(state: State, block: Block) -> "Rows":
 
     meta, stored = block.meta, block.meta["slot"] >= 0
     # Another embedder's rows have topics too, which must not pass for new ones.
-    native, suspect = ~foreign_rows(state, block), meta["p_value"] <= DISCOVERY.suspect_fit
+    native, suspect = ~meta["foreign"], meta["p_value"] <= DISCOVERY.suspect_fit
     eventful = (meta["clock"] <= DISCOVERY.recent_rows) | (state.emerging.recent_births > 0)
     searched = native & (suspect | eventful)
     compared = native & (suspect | eventful & (meta["clock"] % DISCOVERY.compare_every == 0))

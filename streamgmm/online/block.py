@@ -38,6 +38,7 @@ META = np.dtype(
         ("bad", np.bool_),  # unreadable or not finite: the scores have no meaning
         ("fresh", np.bool_),  # good, no repeat of a recent row, and in no incident that stops learning
         ("odd_norm", np.bool_),
+        ("foreign", np.bool_),  # it strays along a direction that the embedder never uses
         ("troubled", np.bool_),  # its segment had too many outliers at the time
         ("trials", np.uint8),  # this and the next: a bit for each test in detectors/rates.py
         ("hits", np.uint8),

@@ -15,7 +15,7 @@ import numpy as np
 from streamgmm.online.block import Floats, Ints, Mask, Records
 from streamgmm.online.settings import CALIBRATION, EMBEDDING_FEATURES
 
-_KNOTS = 512
+_KNOTS = np.linspace(1, 0, 512)  # their ranks fall geometrically
 _LINEAR_SCORES = 20.0  # above this, scores grow as a logarithm, so that the p-value never underflows
 
 
@@ -31,7 +31,7 @@ class Standardiser:
     def of(cls, table: Records, log_det: Floats, features: int) -> Self:
         rows, variance = table["level_rows"], table["level_variance"]
         # What is usual must not follow a few busy clusters, or all others' z-scores would move with it.
-        weights = np.minimum(rows, np.median(rows[rows > 0]) if rows.any() else 0) + 1e-30
+        weights = np.minimum(rows, _quantile(np.sort(rows[rows > 0]), 0.5) if rows.any() else 0) + 1e-30
         weights /= weights.sum()
         usual_level = float(weights @ table["level"]) + 1e-30
         level = _shrunk(table["level"], rows, usual_level, CALIBRATION.level_prior_rows)
@@ -41,7 +41,8 @@ class Standardiser:
         # In real embeddings strays collect in the widest clusters, and equal alarm rates for all clusters
         # would excuse them. So width counts in part, and not at all where clusters are truly Gaussian.
         radius = np.log(level) + log_det / (3 * features)
-        usual_radius = weights @ radius.clip(*np.quantile(radius, [0.25, 0.75]))
+        ascending = np.sort(radius)
+        usual_radius = weights @ radius.clip(_quantile(ascending, 0.25), _quantile(ascending, 0.75))
         width = (radius - usual_radius) * usual_level / math.sqrt(usual_variance)
         offset = CALIBRATION.width_weight * max(1 - 2 * gaussian_variance / usual_variance, 0) * width
         return cls(level, deviation, offset.clip(-CALIBRATION.max_offset, CALIBRATION.max_offset))
@@ -59,7 +60,14 @@ class Standardiser:
     @cached_property
     def relative_deviation(self) -> float:
         """A usual cluster's deviation, as a share of its level."""
-        return float(np.median(self.deviation / self.level))
+        return _quantile(np.sort(self.deviation / self.level), 0.5)
+
+
+def _quantile(ascending: Floats, share: float) -> float:
+    """As `np.quantile`, whose overhead would be most of an update's calibration."""
+    part, at = math.modf(share * (len(ascending) - 1))
+    low, high = ascending[int(at)], ascending[int(at) + (part > 0)]
+    return float(low + part * (high - low) if high > low else low)
 
 
 def _shrunk(value: Floats, rows: Floats, target: float, prior_rows: float) -> Floats:
@@ -83,10 +91,14 @@ def learn_levels(table: Records, cluster: Ints, distance: Floats) -> None:
 
 def outer_limit(values: Floats) -> float:
     """Where even an exponential tail would hold under 1e-5. Outliers cannot move it: it rests on the bulk."""
-    if len(values) < CALIBRATION.min_rows_for_limit:
+    return _outer_limit(np.sort(values))
+
+
+def _outer_limit(ascending: Floats) -> float:
+    if len(ascending) < CALIBRATION.min_rows_for_limit:
         return math.inf
-    fifth, tenth = np.quantile(values, [0.8, 0.9])
-    return float(tenth + 14 * (tenth - fifth))
+    fifth, tenth = _quantile(ascending, 0.8), _quantile(ascending, 0.9)
+    return tenth + 14 * (tenth - fifth)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,12 +112,17 @@ class Baseline:
         return Baseline(np.concatenate([self.values, z_scores])[-window:])
 
     @cached_property
+    def _ascending(self) -> Floats:
+        return np.sort(self.values)
+
+    @cached_property
     def _curve(self) -> tuple[Floats, Floats, float]:
         """Knots of z-score and anomaly score, and the slope beyond the last."""
-        descending, count = np.sort(self.values)[::-1], len(self.values)
+        descending, count = self._ascending[::-1], len(self.values)
         # The few highest values are too noisy to be knots: an exponential tail stands in for them.
         first = min(max(count // 200, 1), 10)
-        ranks = np.unique(np.geomspace(first, count, _KNOTS).round().astype(np.int64))[::-1]
+        ranks = (first * (count / first) ** _KNOTS).round().astype(np.int64)
+        ranks = ranks[ranks > np.append(ranks[1:], 0)]
         tail = min(max(count // 50, 10), count)
         halving = descending[tail // 2 - 1] - descending[tail - 1] if count >= 20 else 0
         return descending[ranks - 1], -np.log10(ranks / (count + 1)), math.log10(2) / (halving or 0.5)
@@ -113,7 +130,7 @@ class Baseline:
     @cached_property
     def limit(self) -> float:
         """No row above it calibrates, so that a trickle of outliers cannot hide itself."""
-        return max(outer_limit(self.values), float(self.values.max(initial=-math.inf)))
+        return float(self._ascending[-1:].max(initial=_outer_limit(self._ascending)))
 
     def score(self, z_scores: Floats) -> Floats:
         """`-log10(p_value)`."""

@@ -57,6 +57,14 @@ def test_no_combination_lets_a_repeat_count_an_outlier_bend_a_cluster_or_an_inci
     assert (np.array(incident) <= np.array(calm)).all()
 
 
+def test_a_surplus_of_outliers_does_not_narrow_the_clusters():
+    topics = Topics(4, 16, 3)
+    model = fit(topics.rows(20_000), 4, stream={"max_junk": 0.1})
+    for _ in range(4):
+        model.process(topics.mix(topics.rows(10_000), topics.rows(60) + topics.rng.normal(size=(60, 16))))
+    assert 0.007 < model.score(topics.rows(50_000)).is_anomaly.mean() < 0.013
+
+
 @pytest.mark.parametrize("rate", [1e-5, 0.3])
 def test_the_false_alarm_rate_sets_what_is_flagged_and_not_what_is_learned(rate):
     topics = Topics(5, 16, 3)

@@ -3,6 +3,8 @@ import pytest
 from model_helpers import FAMILIES, Topics, fired, fit
 from scipy.stats import kstest
 
+from streamgmm.online.calibration import Baseline, outer_limit
+
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -40,6 +42,13 @@ def test_wide_narrow_and_rare_clusters_all_alarm_at_the_stated_rate(family, feat
     rates = np.bincount(topic, model.score(x).is_anomaly) / np.bincount(topic)
     assert rates.min() > 0.02
     assert rates.max() < 0.09
+
+
+@pytest.mark.parametrize("count", [100, 101, 1234])
+def test_the_outer_limit_rests_on_two_quantiles(count):
+    values = np.random.default_rng(0).normal(size=count)
+    fifth, tenth = np.quantile(values, [0.8, 0.9])
+    assert Baseline(values).limit == outer_limit(values) == pytest.approx(tenth + 14 * (tenth - fifth))
 
 
 def test_scores_keep_their_order_however_far_out():

@@ -124,6 +124,17 @@ def test_a_new_small_tenants_deploy_pages_even_within_its_first_step(first_row):
     assert story(stream.incidents()) == [("shift", "small", "firing")]
 
 
+@pytest.mark.parametrize("first_row", [10, 25])
+def test_a_known_small_tenants_deploy_counts_from_the_step_in_which_it_began(first_row):
+    stream = Stream()
+    fields = Fields(segments=stream.tenant[:1000].tolist())
+    stream.model = Model.fit(stream.x[:1000], FitOptions(16, "spherical"), fields=fields)
+    is_small = (stream.tenant == "small") & (np.arange(ROWS) >= 1000)
+    stream.spoil(is_small & (is_small.cumsum() > first_row), fault="shift")
+    (alert,) = stream.incidents(slice(1000, None))
+    assert (alert.cause, alert.segment, is_small[: 1000 + alert.row].sum()) == ("shift", "small", 128)
+
+
 def test_a_fit_tells_what_is_usual_so_that_an_outage_from_the_first_row_pages_at_once():
     stream = Stream()
     fields = Fields(segments=stream.tenant[:3000].tolist())

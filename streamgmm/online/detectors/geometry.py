@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from streamgmm.mixture.linalg import add_outer_sum, cholesky, squared_norms
+from streamgmm.mixture.linalg import add_outer_sum, cholesky
 from streamgmm.online.block import on_device
 from streamgmm.online.detectors.settings import DETECTION
 from streamgmm.online.settings import EMBEDDING_FEATURES
@@ -91,9 +91,9 @@ class Embedder:
         structure = float(np.square(cosines).sum()) / (count * (count - 1)) * x.shape[1]
         return structure > DETECTION.min_structure and self.is_foreign(x)
 
-    def foreign_rows(self, x: Tensor, cluster: Tensor, means: Tensor) -> Tensor:
-        """A mask (n,) of the rows that stray from their clusters' means along the null axes."""
-        return squared_norms(x @ self.null_axes.T - (means @ self.null_axes.T)[cluster]) > 1
+    @cached_property
+    def host_null_axes(self) -> NDArray[Any]:
+        return np.ascontiguousarray(self.null_axes.cpu().numpy())
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,5 +153,4 @@ class Geometry:
     def cosines(self, x: Rows, others: Rows) -> NDArray[Any]:
         """(n, m), seen from the mean of `x`, so that what all of those share makes none of them alike."""
         origin, units = x.mean(0), self.units.cpu().numpy()
-        ours, theirs = (normalize(torch.from_numpy((rows - origin) * units)) for rows in (x, others))
-        return (ours @ theirs.T).numpy()
+        return np.asarray(_directions((x - origin) * units) @ _directions((others - origin) * units).T)

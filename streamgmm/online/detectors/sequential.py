@@ -304,6 +304,19 @@ def _put(x: Vectors, row: Any, ring: Ring, earlier: int) -> None:
 
 
 @compiled
+def mark_foreign(x: Vectors, meta: Records, means: Vectors, null_axes: Vectors) -> None:
+    """Note which rows stray from their clusters' means along the embedder's null axes."""
+    for i in range(len(meta)):
+        cluster, squares = meta[i]["cluster"], 0.0
+        for axis in range(len(null_axes)):
+            along = x.dtype.type(0)
+            for feature in range(x.shape[1]):
+                along += (x[i, feature] - means[cluster, feature]) * null_axes[axis, feature]
+            squares += along * along
+        meta[i]["foreign"] = squares > 1
+
+
+@compiled
 def run(
     x: Vectors,
     meta: Records,

@@ -40,21 +40,22 @@ class Shift:
     def of(cls, x: NDArray[Any], means: NDArray[Any], geometry: Geometry) -> Self:
         """The best for these rows (n, D) and cluster means (K, D), by least squares."""
         centre, units = geometry.centre.cpu().numpy(), geometry.units.cpu().numpy()
-        means, middle = (means - centre) * units, (x.mean(0) - centre) * units
-        rows, squares = (x - centre) * units - middle, np.square(means).sum(1)
+        means, middle = means - centre, (x.mean(0) - centre) * units
+        means *= units
+        rows, squares = (x - centre) * units - middle, np.vecdot(means, means)
         products = rows @ means.T
         cluster = (products / np.sqrt(squares + _TINY)).argmax(1)  # by angle, as the scale is not yet known
         for _ in range(2):
             scale, fitted, mean = _regress(rows, means[cluster])
-            cluster = (2 * products + scale * (2 * means @ mean - squares)).argmax(1)
+            cluster = (2 * products + scale * (2 * (means @ mean) - squares)).argmax(1)
         scale, fitted, mean = _regress(rows, means[cluster])
         offset, residuals = middle - scale * mean, rows - fitted
-        unexplained, length = np.square(residuals).sum() + _TINY, offset @ offset + _TINY
+        unexplained, length = np.vdot(residuals, residuals) + _TINY, offset @ offset + _TINY
         return cls(
             offset=(offset / units).astype(np.float64),
             scale=scale,
             size=float(len(x) * length / unexplained - 1 / len(x)),
-            fit=float(1 - unexplained / (np.square(rows).sum() + _TINY)),
+            fit=float(1 - unexplained / (np.vdot(rows, rows) + _TINY)),
             carried=float(1 + np.sort(residuals @ offset)[len(x) // 10] / length),
             clusters=effective_count(np.bincount(cluster)),
             rows=len(x),

@@ -3,8 +3,9 @@
 The submodules import Numba, which is slow, so they are imported when the first rows are tested.
 """
 
-from collections.abc import Callable
 from functools import cache
+from types import ModuleType
+from typing import cast
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from streamgmm.results import Alert
 
 
 def label(batch: Incoming, part: Part, block: Block) -> None:
-    """Note the rows' times and segments."""
+    """Note the rows' times and segments, and which of them are foreign."""
+    _loop().mark_foreign(batch.model, block)
     times, names = batch.fields.times, batch.fields.segments
     block.meta["time"] = np.nan if times is None else times[part]
     if names is not None:
@@ -35,15 +37,15 @@ def observe(batch: Incoming, part: Part, block: Block, calibrated: bool = True) 
     has_kept = bool(batch.fields.kept)
     kept = Kept.of_rows(batch.fields.take(part).kept, len(meta)) if has_kept else np.empty(len(meta), object)
     rows = Recent(np.ascontiguousarray(block.x.numpy(force=True)), meta, block.ids, block.texts, kept)
-    return _loop()(batch.model, rows, calibrated)
+    return cast(list[Alert], _loop().run(batch.model, rows, calibrated))
 
 
 @cache
-def _loop() -> Callable[[State, Recent, bool], list[Alert]]:
+def _loop() -> ModuleType:
     """Even an import that is done already would take a tenth of the time for one row."""
     from streamgmm.online.paging import loop
 
-    return loop.run
+    return loop
 
 
 def check(state: State) -> list[Alert]:

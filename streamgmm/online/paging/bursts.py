@@ -6,7 +6,7 @@ from scipy.special import ndtr, ndtri
 from streamgmm.online.block import Ints, Records
 from streamgmm.online.detectors import attribution
 from streamgmm.online.detectors.attribution import DISMISS, WAIT, Counts, Verdict
-from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, OUTLIERS, STRAYS, STUCK, WHOLE, rules
+from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, STRAYS, STUCK, WHOLE, rules
 from streamgmm.online.detectors.recent import Recent
 from streamgmm.online.detectors.segments import FOLLOWED
 from streamgmm.online.detectors.sequential import restart

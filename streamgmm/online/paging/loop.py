@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streamgmm.online.block import Block
 from streamgmm.online.detectors import sequential
 from streamgmm.online.detectors.rates import CHANGE, REMEMBERED, SHIFT, WHOLE
 from streamgmm.online.detectors.recent import Recent
@@ -10,6 +11,13 @@ from streamgmm.online.paging import bursts, shifts
 from streamgmm.online.settings import EMBEDDING_FEATURES, LEARNING
 from streamgmm.online.state import State
 from streamgmm.results import Alert
+
+
+def mark_foreign(state: State, block: Block) -> None:
+    if len(axes := state.geometry.embedder.host_null_axes):
+        sequential.mark_foreign(
+            np.ascontiguousarray(block.x.numpy(force=True)), block.meta, _means(state), axes
+        )
 
 
 def run(state: State, rows: Recent, calibrated: bool) -> list[Alert]:
@@ -39,9 +47,12 @@ def _ring(rows: Recent) -> sequential.Ring:
     return sequential.Ring(rows.x, rows.meta, rows.added)
 
 
+def _means(state: State) -> sequential.Vectors:
+    return np.ascontiguousarray(state.clusters.gaussians.means.numpy(force=True))
+
+
 def _model(state: State) -> sequential.Model:
-    means = np.ascontiguousarray(state.clusters.gaussians.means.numpy(force=True))
-    popular = np.array(state.detectors.popular, np.int64)
+    means, popular = _means(state), np.array(state.detectors.popular, np.int64)
     return sequential.Model(
         means, state.geometry.host_weights, bursts.rules_of(state), state.muted_ids, popular
     )
@@ -51,7 +62,7 @@ def _context(state: State, calibrated: bool) -> sequential.Context:
     stream, geometry, change = state.stream, state.geometry, state.detectors.find(WHOLE, CHANGE)
     features = len(geometry.host_weights)
     # With null axes, another embedder's rows are known one by one, and found no cluster.
-    has_null_axes, delay = geometry.embedder.null_axes.numel(), DETECTION.change_delay / stream.learn_share
+    has_null_axes, delay = len(geometry.embedder.host_null_axes), DETECTION.change_delay / stream.learn_share
     near_copy = DETECTION.near_copy * geometry.within / (geometry.overall + 1e-30)
     return sequential.Context(
         near_copy=near_copy * (features >= EMBEDDING_FEATURES),

@@ -30,7 +30,8 @@ def examine_step(state: State, segment: int) -> list[Alert]:
         test["affected"] += 0 if differs else SEQUENTIAL.step_rows
     else:
         # The first step that shows a shift may also have rows from before it.
-        differs = _is_real(state, segment, shift) or (not test["evidence"] and _has_begun(state, segment))
+        may_have_begun = not test["evidence"] and shift.carried <= DETECTION.shift_carried
+        differs = _has_begun(state, segment) if may_have_begun else _is_real(state, segment, shift)
         differs = differs and not _is_anothers(state, segment)
     if not test["evidence"]:
         test["onset"] = rows.meta["clock"][0]

@@ -37,7 +37,7 @@ def meta(n: str) -> Schema:
         "slot": Added(f"int64[{n}]", -1),
         "row explained_since cluster_id segment": Added(f"int64[{n}]", 0),
         "time": Added(f"float64[{n}]", math.nan),
-        "troubled": Added(f"bool[{n}]", False),
+        "foreign troubled": Added(f"bool[{n}]", False),
         "trials hits": Added(f"uint8[{n}]", 0),
     }
 
