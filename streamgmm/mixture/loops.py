@@ -263,9 +263,41 @@ def orthonormalise(bases: Array) -> None:
             for j in range(len(unit)):
                 unit[j] *= scale
             for later in range(axis + 1, bases.shape[1]):
-                along = _product(unit, bases[k, later])
-                for j in range(len(unit)):
-                    bases[k, later, j] -= along * unit[j]
+                _subtract(bases[k, later], _product(unit, bases[k, later]), unit)
+
+
+@inner
+def _subtract(total: Array, factor: np.float32, vector: Array) -> None:
+    for j in range(len(total)):
+        total[j] -= factor * vector[j]
+
+
+@compiled
+def nystrom_factors(lifted: Array, bases: Array, grams: Array) -> bool:
+    """Turn each sketch into F, where `F.T @ F` is its Nystrom approximation, and write `F @ F.T`.
+
+    Returns whether every core had a Cholesky factor. That is built in the place of the Gram matrix.
+    """
+    for k in range(len(lifted)):
+        rows, basis, lower = lifted[k], bases[k], grams[k]
+        for i in range(len(rows)):
+            for j in range(i + 1):
+                lower[i, j] = (_product(rows[i], basis[j]) + _product(rows[j], basis[i])) / 2
+        for i in range(len(rows)):
+            for j in range(i):
+                lower[i, j] = (lower[i, j] - _product(lower[i, :j], lower[j, :j])) / lower[j, j]
+                _subtract(rows[i], lower[i, j], rows[j])
+            pivot = lower[i, i] - _product(lower[i, :i], lower[i, :i])
+            if not pivot > 0:
+                return False
+            lower[i, i] = np.sqrt(pivot)
+            scale = np.float32(1) / lower[i, i]
+            for j in range(rows.shape[1]):
+                rows[i, j] *= scale
+        for i in range(len(rows)):
+            for j in range(i + 1):
+                grams[k, i, j] = grams[k, j, i] = _product(rows[i], rows[j])
+    return True
 
 
 @compiled

@@ -8,13 +8,15 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+
+from streamgmm.mixture.linalg import small_products
 
 _NEXT, _LATER = 1, 8  # lags: in a run, neighbours are much more similar than rows eight apart
 _MIN_PROBES, _MAX_PROBES = 64, 1024
 MIN_ROWS = _MIN_PROBES * (_LATER + 1)
 """Fewer never count as runs."""
 _MIN_SIMILARITY = 0.1  # a cosine
+_COPY = 1 - 1e-6  # a cosine; 1 but for rounding
 _STANDARD_ERRORS = 4
 _SEGMENT_ROWS = 128  # rows; few runs are cut by holding out so many together
 _SEGMENTS_IN_A_FOLD = 4
@@ -27,11 +29,13 @@ def comes_in_runs(count: int, read: Callable[[Tensor], Tensor]) -> bool:
     if len(starts) < _MIN_PROBES:
         return False
     x = read((starts[:, None] + starts.new_tensor([0, _NEXT, _LATER])).flatten())
-    row, following, later = normalize(x - x.mean(0), dim=1).view(len(starts), 3, -1).unbind(1)
-    distinct = (row != following).any(1) & (row != later).any(1)  # copies are folded into one anyway
-    if distinct.sum() < _MIN_PROBES:
+    triples = (x - x.mean(0)).view(len(starts), 3, -1)
+    products = small_products(triples, triples.mT)
+    lengths = products.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-12)
+    cosines = products[:, 0, 1:] / (lengths[:, :1] * lengths[:, 1:])
+    near, far = cosines[(cosines < _COPY).all(1)].T  # copies are folded into one anyway
+    if len(near) < _MIN_PROBES:
         return False
-    near, far = ((row * other).sum(1)[distinct] for other in (following, later))
     fading = near - far
     noise = _STANDARD_ERRORS * fading.std() / len(fading) ** 0.5
     return bool(near.mean() > _MIN_SIMILARITY and fading.mean() > max(near.mean() / 2, noise))

@@ -10,6 +10,8 @@ and supposes that the directions explain a generous share of `x - anchor`.
 The product is of whole numbers, so it is exact, and a shortlist depends neither on the batch nor on BLAS.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -56,14 +58,19 @@ def prepare(
 
 def _probes(gaussians: LowRank, log_weights: Tensor) -> tuple[Array, Array]:
     """Rows drawn from the mixture, always in the same way, and the cluster of each."""
-    cumulative, rng = np.exp(log_weights.numpy()).cumsum(), np.random.default_rng(0)
+    cumulative = np.exp(log_weights.numpy()).cumsum()
     own = cumulative.searchsorted((np.arange(_PROBES) + 0.5) / _PROBES * cumulative[-1])
-    some = gaussians[torch.from_numpy(own)]
-    means, noise = some.means.numpy(), some.noise.numpy()[:, None]
-    spreads = _PROBE_STRETCH * np.sqrt(np.maximum(some.variances.numpy() - noise, 0))
-    along = spreads * rng.standard_normal(spreads.shape, np.float32)
-    rows = means + np.sqrt(noise) * rng.standard_normal(means.shape, np.float32)
-    return rows + np.einsum("kr,krd->kd", along, some.directions.numpy()), own
+    directions, noise = gaussians.directions.numpy()[own], gaussians.noise.numpy()[own, None]
+    along, around = _standard_normals(*directions.shape[1:])
+    spreads = _PROBE_STRETCH * np.sqrt(np.maximum(gaussians.variances.numpy()[own] - noise, 0))
+    rows = gaussians.means.numpy()[own] + np.sqrt(noise) * around
+    return rows + ((spreads * along)[:, None] @ directions)[:, 0], own
+
+
+@lru_cache(maxsize=8)
+def _standard_normals(*widths: int) -> list[Array]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal((_PROBES, width), np.float32) for width in widths]
 
 
 def _guess(means: Array, directions: Array, gains: Array, squared_radii: Array) -> tuple[Array, Array, Array]:

@@ -156,13 +156,13 @@ def test_the_compiled_sums_are_the_naive_ones(threads, monkeypatch):
 
 
 def test_passes_without_eigenvectors_end_where_those_in_float64_do():
-    """The clusters have many rows, fewer than the rank, one and none."""
+    """The clusters have many rows, fewer than the rank, one or none."""
     x = torch.randn(304, 67, generator=torch.Generator().manual_seed(0)) * torch.linspace(3, 1, 67)
     cluster, mstep = torch.tensor([0] * 300 + [1] * 3 + [2]), MStep("lowrank", 5, 67.0, 1e-10)
     got, wanted = (
-        mstep.summarise(rows, Responsibilities.hard(cluster, rows.new_ones(304)), rows[:4])
+        mstep.summarise(rows, Responsibilities.hard(cluster, rows.new_ones(304)), rows[:20])
         for rows in (x, x.double())
     )
-    torch.testing.assert_close(got.basis @ got.basis.mT, torch.eye(5).expand(4, 5, 5), atol=0.01, rtol=0)
+    torch.testing.assert_close(got.basis @ got.basis.mT, torch.eye(5).expand(20, 5, 5), atol=0.01, rtol=0)
     got, wanted = (mstep.maximise(part).gaussians.covariances().float() for part in (got, wanted))
     torch.testing.assert_close(got, wanted, atol=0.01, rtol=0)

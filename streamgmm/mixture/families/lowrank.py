@@ -66,6 +66,20 @@ def _lifted(sketch: Tensor, basis: Tensor, trace: Tensor, out: Tensor | None = N
     return torch.div(sketch, trace, out=out).add_(basis, alpha=_lift(sketch.dtype))
 
 
+def _factors(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]:
+    """F (K, rank, D), where `F.T @ F` approximates the lifted scatter, and `F @ F.T`."""
+    if sketch.is_cpu and sketch.dtype == torch.float32:
+        from streamgmm.mixture.loops import nystrom_factors
+
+        factor, gram = _lifted(sketch, basis, trace), sketch.new_empty(*sketch.shape[:2], sketch.shape[1])
+        if nystrom_factors(factor.numpy(), basis.contiguous().numpy(), gram.numpy()):
+            return factor, gram
+    lifted = _lifted(sketch, basis, trace)
+    core = lifted @ basis.mT
+    factor = invert_lower(cholesky((core + core.mT) / 2)) @ lifted
+    return factor, factor @ factor.mT
+
+
 def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     count, rank, _ = matrices.shape
     if (
@@ -83,10 +97,8 @@ def _eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def _nystrom(sketch: Tensor, basis: Tensor, trace: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues (K, rank) and eigenvectors (K, rank, D) of scatters S, given `sketch = basis @ S`."""
-    lift, lifted = _lift(sketch.dtype), _lifted(sketch, basis, trace)
-    core = small_products(lifted, basis.mT)
-    factor = small_products(invert_lower(cholesky((core + core.mT) / 2)), lifted)
-    values, rotation = _eigh(factor @ factor.mT)
+    lift, (factor, gram) = _lift(sketch.dtype), _factors(sketch, basis, trace)
+    values, rotation = _eigh(gram)
     values = values.flip(1).clamp_min(lift / 2)
     vectors = small_products((rotation.flip(2) * values.rsqrt()[:, None]).mT.to(factor.dtype), factor)
     return (values.to(factor.dtype) - lift).clamp_min(0) * trace[:, None], vectors
