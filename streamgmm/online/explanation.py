@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamgmm.fields import format_time
+from streamgmm.keywords import keywords
 from streamgmm.online.alerts import MAX_EXAMPLES, make_alert, percent, resolve
 from streamgmm.online.block import Ints, Objects, plain_id
 from streamgmm.online.detectors.rates import BAD, CHANGE, FLOOD, SHIFT, STRAYS, STUCK, WHOLE
@@ -121,8 +122,6 @@ def _keywords(state: State, texts: list[str]) -> list[str]:
     """Against earlier traffic. Discovery runs ahead of the tests, so its latest rows are left out."""
     if not texts:
         return []
-    from streamgmm.keywords import keywords  # scikit-learn is slow to import
-
     memory = state.memory
     earlier = np.flatnonzero((memory.slots["clock"] <= state.updated_at) & (memory.slots["kind"] != FREE))
     others = _some_texts(memory.texts[earlier]) + _some_texts(state.detectors.window.texts)

@@ -220,16 +220,16 @@ def test_a_surge_is_noticed_once():
     assert (result.cluster_id[result.alerts[0].examples] == result.alerts[0].cluster_id).all()
 
 
-@pytest.mark.parametrize(("features", "rows"), [(2, 99_000), (8, 198_000), (48, 99_000)])
+@pytest.mark.parametrize(("features", "rows"), [(2, 99_000), (8, 148_500), (48, 99_000)])
 def test_scattered_outliers_never_become_clusters_and_the_state_stays_flat(features, rows):
     topics = Topics(5, features, 12 / features**0.5)
     model, sizes = fit(topics.rows(4000), 5, stream={"max_junk": 0.05}), []
-    for _ in range(4):
+    for _ in range(5):
         result = model.process(topics.mix(topics.rows(rows), topics.strays(rows // 99) * 2))
         assert not fired(result)
         sizes.append(sum(array.nbytes for name, array in model.snapshot().arrays.items() if "memory" in name))
     assert model.n_clusters == 5
-    assert sizes[-1] < 1.1 * sizes[1]
+    assert sizes[-1] < 1.1 * sizes[2]  # by then the updates are as far apart as they get
     assert len(model.repeats.newer) + len(model.repeats.older) < 300_000
     assert model.score(topics.rows(20_000)).is_anomaly.mean() > 0.004
 

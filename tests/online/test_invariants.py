@@ -1,12 +1,12 @@
-"""What holds for every kind of stream and every family: neither batches nor restarts change the result."""
+"""What holds for every kind of stream: neither batches nor restarts change the result."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
-from model_helpers import FAMILIES, Topics
+from model_helpers import CLASSIC, Topics
 
 from streamgmm.online.model import Model
 from streamgmm.options import FitOptions, StreamOptions
@@ -129,7 +129,10 @@ SCENARIOS = {
     "sample alone": scenario(unreadable, "bad_input", stream=SAMPLE, call={"answer_all": False}),
     "cold start": scenario(unreadable, "bad_input resolved", cold=True),
 }
-pytestmark = [pytest.mark.parametrize("family", FAMILIES), pytest.mark.parametrize("name", SCENARIOS)]
+# The others take the classic families through no further code of theirs.
+BY_FAMILY = ("new topic", "hidden topic", "other embedder", "drift", "merge", "at the limit", "cold start")
+CASES = [*product(SCENARIOS, ["lowrank"]), *product(BY_FAMILY, CLASSIC)]
+pytestmark = pytest.mark.parametrize(("name", "family"), CASES)
 
 
 @dataclass(frozen=True)
