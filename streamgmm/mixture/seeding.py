@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from streamgmm.errors import StreamGMMError
-from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd, nearest
+from streamgmm.mixture.kmeans import centroids, kmeans_plus_plus, lloyd, nearest, rounded_for
 from streamgmm.mixture.linkage import ward_linkage
 
 KMeans = Callable[[Tensor, Tensor, int, np.random.Generator], tuple[Tensor, Tensor]]
@@ -24,7 +24,9 @@ _LLOYD_STEPS = 20
 def fine_groups(x: Tensor, weight: Tensor, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Rough k-means centres and labels, to be merged afterwards. The rows must be in random order."""
     head = slice(max(_ROWS_FOR_A_SEED * count, 4096))
-    return lloyd(x, weight, kmeans_plus_plus(x[head], weight[head], count, rng), max_iter=4)
+    points = rounded_for(x, count)
+    seeds = kmeans_plus_plus(x[head], weight[head], count, rng, points=points[head])
+    return lloyd(x, weight, seeds, max_iter=4, points=points)
 
 
 def merged_kmeans(
@@ -39,7 +41,7 @@ def merged_kmeans(
     fine, sizes = centroids(x, weight, labels, fine)
     groups = ward_linkage(fine, sizes).cut(count).to(x.device)
     centres, _ = centroids(fine, sizes, groups, fine[:count])
-    return lloyd(x, weight, centres, _LLOYD_STEPS)[0]
+    return lloyd(x, weight, centres, _LLOYD_STEPS, rounded_for(x, count))[0]
 
 
 def grow_from(
