@@ -104,3 +104,10 @@ def is_finite(model, x):
     result = model.score(x)
     values = (result.log_density, result.anomaly_score, result.p_value, means(model), covariances(model))
     return all(np.isfinite(value).all() for value in values)
+
+
+def id_of(model, topics, topic):
+    """The one ID that nearly all rows of the topic get."""
+    ids = model.score(topics.rows(300, among=[topic])).cluster_id
+    assert np.bincount(ids).max() > 0.9 * len(ids)
+    return int(np.bincount(ids).argmax())

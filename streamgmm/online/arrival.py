@@ -29,9 +29,10 @@ def take(batch: Incoming, part: Part, block: Block) -> None:
     repeat = ~(meta["fresh"] | meta["bad"] | meta["odd_norm"])
     if repeat.any() and not state.stream.fixed_k:
         flood, recurrence = np.zeros_like(flood), state.emerging.recurrence
-        if (odd := repeat & (meta["p_value"] <= LEARNING.outlier_p_value)).any():
-            flood[odd] = recurrence.floods(meta["fingerprint"][odd], meta["clock"][odd])
+        if (suspect := repeat & (meta["p_value"] <= DISCOVERY.suspect_fit)).any():
+            flood[suspect] = recurrence.floods(meta["fingerprint"][suspect], meta["clock"][suspect])
         counted = repeat & ~flood & (meta["p_value"] <= ARRIVAL.poor_fit) & recurrence.is_usual
+        flood &= meta["p_value"] <= LEARNING.outlier_p_value
     remember(state, block, counted)
     if not state.stream.fixed_k:
         _revise(batch, part, block, _run(state, block), flood)

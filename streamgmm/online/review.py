@@ -19,7 +19,7 @@ _IDS_IN_A_SUMMARY = 20
 
 
 def review(state: State) -> list[Alert]:
-    """Returns the one notice for all clusters that have proved to matter since the last check, if any has."""
+    """Returns the notices for the clusters that have proved to matter since the last check."""
     registry, rows = state.clusters.registry, DISCOVERY.recent_rows / state.stream.learn_share
     born_at = np.r_[registry.born_at, registry.young_born_at]
     state.emerging.recent_births = max(int((born_at > max(state.rows_seen - rows, 0)).sum()) - 1, 0)
@@ -33,7 +33,7 @@ def review(state: State) -> list[Alert]:
     largest_first = ids[proved][np.argsort(-table["mean_rows"][proved], kind="stable")]
     news = [cluster_id for cluster_id in largest_first.tolist() if _confirm(state, cluster_id)]
     _drop_unproved(state)
-    return [_notice(state, news)] if news else []
+    return [_notice(state, together) for together in _born_together(state, news)]
 
 
 def forget_discarded(state: State) -> None:
@@ -115,16 +115,29 @@ def _one_of_each_run(state: State, slots: Ints) -> Ints:
     return slots.compress((gaps == 0) | (gaps >= DISCOVERY.run_rows))
 
 
+def _born_together(state: State, ids: list[int]) -> list[list[int]]:
+    """Groups of these young clusters, each in the given order."""
+    born_at = {cluster_id: state.clusters.registry.young_one(cluster_id).born_at for cluster_id in ids}
+    groups = []
+    while ids:
+        groups.append(
+            [each for each in ids if abs(born_at[each] - born_at[ids[0]]) <= DISCOVERY.together_rows]
+        )
+        ids = [each for each in ids if each not in groups[-1]]
+    return groups
+
+
 def _notice(state: State, news: list[int]) -> Alert:
     first, *others = news
     slots, born = state.memory.of_cluster(first), state.clusters.registry.young_one(first)
-    summary = f"cluster {first} holds {len(slots)} recent rows of a kind not seen before"
+    origin = "is new"
     if born.split_from is not None:
-        summary += f", split from cluster {state.clusters.registry.public_id(born.split_from)}"
+        origin = f"has split from cluster {state.clusters.registry.public_id(born.split_from)}"
+    summary = f"cluster {first} {origin}, with {len(slots)} rows so far"
     if others:
         summary += f". Also new: {', '.join(map(str, others[:_IDS_IN_A_SUMMARY]))}"
         summary += f" and {len(others) - _IDS_IN_A_SUMMARY} more" * (len(others) > _IDS_IN_A_SUMMARY)
-    examples = state.memory.ids[slots]
+    examples = state.memory.ids[slots[::-1]]
     return make_alert("new_cluster", state.rows_seen, summary, examples, first, cluster_ids=news)
 
 

@@ -142,6 +142,30 @@ def test_lines_that_never_vary_get_ids_where_many_such_lines_recur():
     np.testing.assert_array_equal(np.r_[first, copy_of(twin).process(x[777:]).cluster_id], result.cluster_id)
 
 
+def test_recurring_lines_get_ids_though_a_wide_cluster_makes_them_no_outliers():
+    topics = Topics(KNOWN, 192, 0.8)
+    topics.centres[0] = 0
+    wide = 1.6 * topics.rows(1500, [0])
+    model = fit(topics.mix(topics.rows(3500, range(1, KNOWN)), wide[:700]), KNOWN)
+    p_value = model.score(wide[700:]).p_value
+    lines = wide[700:][(p_value > 0.03) & (p_value < 0.09)][:8]
+    x = topics.mix(topics.rows(5400, range(1, KNOWN)), lines.repeat(50, 0))
+    model.process(x)
+    assert len(lines) == 8
+    assert (model.score(lines).cluster_id >= KNOWN).all()
+
+
+def test_a_sudden_topic_does_not_share_the_notice_of_one_that_was_born_long_before():
+    topics = Topics(KNOWN + 2)
+    model = known_model(topics)
+    model.process(topics.mix(topics.rows(500, KNOWN), topics.rows(20, [KNOWN])))
+    assert not fired(model.process(topics.rows(4000, KNOWN)))
+    x = np.concatenate([topics.rows(50, [KNOWN]), topics.rows(50, [KNOWN + 1]), topics.rows(2000, KNOWN)])
+    notices = fired(model.process(x), "new_cluster")
+    assert sorted(notice.cluster_ids for notice in notices) == [[KNOWN], [KNOWN + 1]]
+    assert notices[0].row == notices[1].row
+
+
 @pytest.mark.parametrize("others", [0, 12])
 def test_a_flood_stays_anomalous_whether_or_not_other_lines_recur(others):
     topics = Topics(KNOWN + 13)

@@ -4,7 +4,7 @@ from dataclasses import FrozenInstanceError
 
 import numpy as np
 import pytest
-from model_helpers import FAMILIES, Topics, announced, fired, fit, means
+from model_helpers import FAMILIES, Topics, announced, fired, fit, id_of, means
 from sklearn.metrics import adjusted_rand_score
 
 from streamgmm.errors import InputError
@@ -13,13 +13,6 @@ from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def id_of(model, topics, topic):
-    """The one ID that nearly all rows of the topic get."""
-    ids = model.score(topics.rows(300, among=[topic])).cluster_id
-    assert np.bincount(ids).max() > 0.9 * len(ids)
-    return np.bincount(ids).argmax()
 
 
 def lineage(model):

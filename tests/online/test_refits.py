@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from model_helpers import FAMILIES, Topics, copy_of, fit
+from model_helpers import FAMILIES, Topics, copy_of, fit, id_of
 from stream_helpers import describe, draw, saved
 
 from streamgmm.errors import InputError
@@ -13,13 +13,6 @@ from streamgmm.online.model import Model
 from streamgmm.online.startup.from_model import IdChanges
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def id_of(model, topics, topic):
-    """The one ID that nearly all rows of the topic get."""
-    ids = model.score(topics.rows(300, among=[topic])).cluster_id
-    assert np.bincount(ids).max() > 0.9 * len(ids)
-    return np.bincount(ids).argmax()
 
 
 def asleep(model):

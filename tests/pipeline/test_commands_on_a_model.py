@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from model_helpers import Topics, copy_of, fired, fit, naive_log_joint
+from model_helpers import Topics, copy_of, fired, fit, id_of, naive_log_joint
 
 from streamgmm import InputError, Operator, StreamingGMM
 from streamgmm.commands import Forget, MergeIds, Mute, Name, Unmute
@@ -39,10 +39,6 @@ def fitted():
 def model(fitted, topics):
     topics.rng = np.random.default_rng(1)  # not the rows of the fit again
     return copy_of(fitted)
-
-
-def id_of(model, topics, topic):
-    return int(np.bincount(model.score(topics.rows(50, [topic])).cluster_id).argmax())
 
 
 def contents(model):

@@ -1,7 +1,7 @@
 """Telling texts that keep coming back, as the lines of a log do, from a flood of one vector.
 
-Repeats are not learned. But where many different outliers repeat, a topic may consist of one text, and its
-repeats are then all that shows it.
+Repeats are not learned. But where many different rows fit poorly and repeat, a topic may consist of one
+text, and its repeats are then all that shows it.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from streamgmm.online.discovery.settings import DISCOVERY
 
 @dataclass(eq=False)
 class Recurrence:
-    """The latest repeats of outliers, in the order of time."""
+    """The latest repeats that fit poorly, in the order of time."""
 
     fingerprints: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     clocks: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -34,7 +34,7 @@ class Recurrence:
     def review(self, clock: int) -> None:
         self._forget(clock)
         repeats = np.unique(self.fingerprints, return_counts=True)[1]
-        # Once they have their clusters, few of the lines that repeat are still outliers.
+        # Once they have their clusters, few of the lines that repeat still fit poorly.
         least = 1 if self.is_usual else DISCOVERY.recurring_vectors
         self.is_usual = bool((repeats >= DISCOVERY.recurring_repeats).sum() >= least)
 

@@ -15,7 +15,7 @@ class Discovery:
     max_within: float = 0.8  # of the variance; even a fit that found no topics must expect some
     chance_births: float = 0.1  # of the recent births, those that a test may owe to chance
     prior_births: float = 0.025  # added to the recent births; a calm stream then needs 14 nats for one
-    suspect_fit: float = 0.1  # p-value; with no recent births, only rows below it are searched from
+    suspect_fit: float = 0.1  # p-value; a row below it fits poorly, and is searched from even in calm traffic
     compare_every: int = 3  # rows; of the others, only so many pay for the search for a hidden topic
     whole_rows: int = 32_768  # rows; for so long a new cluster's episodes are not taken for topics
     growth_significance: float = 10.0  # nats; only clusters with extra traffic are tested, once an update
@@ -24,12 +24,13 @@ class Discovery:
     candidates: int = 64  # groups followed at a time; each costs a distance for every row that is searched
     retry_rows: int = 512  # rows; at `max_clusters`, room is made only by an update
     run_rows: int = 16  # rows; where the traffic comes in runs, few documents are longer
-    flood_copies: int = 64  # of one outlier within the next; stuck producers pass 6% of the traffic
+    flood_copies: int = 64  # of one such row within the next; stuck producers pass 6% of the traffic
     flood_rows: int = 1024  # rows
     lasting_flood: int = 256  # rows of a flood that end a young cluster; a log's bursts are shorter
-    recurring_repeats: int = 3  # of one outlier among the recent rows; retweets seldom reach it
-    recurring_vectors: int = 4  # such outliers; a flood is one or two, and popular queries give up to three
+    recurring_repeats: int = 3  # of one such row among the recent rows; retweets seldom reach it
+    recurring_vectors: int = 4  # with so many; a flood is one or two, and popular queries give up to three
     notice_rows: int = 32  # a young cluster's rows; from here on it is news, and has enough for a shape
+    together_rows: int = 2048  # rows between births that share a notice; two of the shortest checks
     bisection_peaks: float = 5.0  # sd; the best cut of 16 rows of one wide class often gives 4
     merge_gap: float = 0.25  # of the variance within or between topics, whichever is less
     two_peaks: float = 3.0  # sd between two clusters' means; the halves of one Gaussian are 2.7 apart

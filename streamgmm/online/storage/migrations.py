@@ -9,7 +9,6 @@ import numpy as np
 from streamgmm.online.storage.file import Snapshot
 from streamgmm.online.storage.format_2 import format_2
 from streamgmm.online.storage.format_2.detectors import SEGMENT_COLUMNS, TEST_COLUMNS, meta
-from streamgmm.online.storage.format_2.discovery import groups
 from streamgmm.online.storage.formats import format_1
 from streamgmm.online.storage.schema import Values, validated
 
@@ -142,9 +141,4 @@ def _blank_detectors() -> Values:
 def _discovery_in_2(values: Values) -> Values:
     """No topic is emerging, and the far outliers (kind 3) are recent rows (kind 2) like any other."""
     new = {"memory.slots.kind": np.minimum(values["memory.slots.kind"], 2), "clusters.registry.young": []}
-    for name in ("emerging.young", "emerging.candidates"):
-        new[f"{name}.means"] = values["memory.x"][:0]
-        for columns, kind in groups("")["table"].items():
-            new |= {f"{name}.table.{column}": np.zeros(0, kind.rstrip("[]")) for column in columns.split()}
-    rest = {"in_runs": False, "paused": False, "recent_births": 0, "room_wanted": 0}
-    return new | {f"emerging.{name}": value for name, value in rest.items()}
+    return new | {f"emerging.{name}.means": values["memory.x"][:0] for name in ("young", "candidates")}

@@ -6,11 +6,12 @@ from streamgmm.online.storage.formats import SLOTS, rows
 from streamgmm.online.storage.schema import Added, Schema
 
 
-def groups(n: str) -> Schema:
+def _groups(n: str) -> Schema:
     table = {
-        "mean_rows level_rows level level_variance recent evidence": f"float64[{n}]",
-        "last_seen active_until first_seen occasions last_occasion earlier far retry_at": f"int64[{n}]",
-        "announced": f"bool[{n}]",
+        "mean_rows level_rows level level_variance recent evidence": Added(f"float64[{n}]", 0),
+        "last_seen active_until first_seen last_occasion retry_at": Added(f"int64[{n}]", 0),
+        "occasions earlier far flood_rows": Added(f"int64[{n}]", 0),
+        "announced": Added(f"bool[{n}]", False),
     }
     return {"means": f"float[{n},D]", "table": table}
 
@@ -26,12 +27,10 @@ SCHEMA: Schema = {
         }
     },
     "emerging": {
-        "young": groups("Y"),
-        "candidates": groups("C"),
-        "young.table.flood_rows": Added("int64[Y]", 0),
-        "candidates.table.flood_rows": Added("int64[C]", 0),
+        "young": _groups("Y"),
+        "candidates": _groups("C"),
         "recurrence": {"fingerprints clocks": Added("int64[A]", 0), "is_usual": Added(bool, False)},
-        "in_runs paused": bool,
-        "recent_births room_wanted": int,
+        "in_runs paused": Added(bool, False),
+        "recent_births room_wanted": Added(int, 0),
     },
 }
