@@ -220,6 +220,17 @@ def test_a_surge_is_noticed_once():
     assert (result.cluster_id[result.alerts[0].examples] == result.alerts[0].cluster_id).all()
 
 
+def test_a_new_topic_that_soon_takes_off_is_a_surge_too():
+    topics = Topics(11)
+    model = fit(topics.rows(5000, among=10), 10)
+    x = [topics.rows(3000), topics.rows(3000, chances=[0.05] * 10 + [0.5])]
+    result = model.process(np.concatenate(x))
+    assert [(alert.kind, alert.cluster_id) for alert in result.alerts] == [
+        ("new_cluster", 10),
+        ("cluster_surge", 10),
+    ]
+
+
 @pytest.mark.parametrize(("features", "rows"), [(2, 99_000), (8, 148_500), (48, 99_000)])
 def test_scattered_outliers_never_become_clusters_and_the_state_stays_flat(features, rows):
     topics = Topics(5, features, 12 / features**0.5)

@@ -17,7 +17,8 @@ def find_surges(
 ) -> list[Alert]:
     """One step of each cluster's test, on the `counted` rows. Clusters that surge together share one notice.
 
-    After a birth or a surge a cluster is only observed for a while, and its peak share then counts as normal.
+    For a while after a birth or a surge, a cluster's peak share becomes its normal one. It is tested again
+    once a whole update has shown that.
     The IDs that are `silent` get no notice.
     """
     table, cluster, trials = clusters.table, rows.meta["cluster"][counted], len(counted)
@@ -29,7 +30,8 @@ def find_surges(
     if ratio.max() > DETECTION.max_step and comes_in_runs(trials, lambda at: rows[counted[at.numpy()]].x):
         ratio = np.minimum(ratio, DETECTION.max_step)  # or one long document would be a surge
     quiet = now["clock"] < table["quiet_until"]
-    ratio[quiet | (usual > DETECTION.max_surging_share)] = 0
+    just_began = table["quiet_until"] - LEARNING.newborn_rows >= rows.meta["clock"][0] - 1
+    ratio[quiet & (just_began | (table["peak_share"] == 0)) | (usual > DETECTION.max_surging_share)] = 0
     evidence = _decide(test, clusters.registry.ids, ratio)
     surging, share = evidence > 0, hits / max(trials, DETECTION.min_rows_for_share)
     table["peak_share"] = np.maximum(table["peak_share"] * decay, np.where(quiet | surging, share, 0))
