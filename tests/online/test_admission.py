@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from model_helpers import Topics, copy_of, fit
 
-from streamgmm.online.admission import Flags, admit
+from streamgmm.online.admission import Flags, admit, all_flags
+from streamgmm.online.block import Block
 
 CALM, INCIDENT = True, False
 TABLE = [
@@ -57,12 +58,17 @@ def test_no_combination_lets_a_repeat_count_an_outlier_bend_a_cluster_or_an_inci
     assert (np.array(incident) <= np.array(calm)).all()
 
 
-def test_a_surplus_of_outliers_does_not_narrow_the_clusters():
+def test_with_too_many_outliers_no_level_is_learned_from_a_clusters_other_rows_alone():
     topics = Topics(4, 16, 3)
-    model = fit(topics.rows(20_000), 4, stream={"max_junk": 0.1})
-    for _ in range(4):
-        model.process(topics.mix(topics.rows(10_000), topics.rows(60) + topics.rng.normal(size=(60, 16))))
-    assert 0.007 < model.score(topics.rows(50_000)).is_anomaly.mean() < 0.013
+    model = fit(topics.rows(20_000), 4, stream={"max_junk": 0.2})
+    others = topics.rows(3000)
+    model.process(topics.mix(topics.rows(900), others[model.score(others).is_anomaly]))
+    rows = Block.join(model.pending)
+    flags, cluster = all_flags(model, rows), rows.meta["cluster"]
+    has_outlier = np.isin(cluster, cluster[flags.outlier])
+    assert flags.surplus.any()
+    assert (has_outlier & ~flags.outlier).sum() > 500
+    assert not admit(flags, CALM).level[has_outlier].any()
 
 
 @pytest.mark.parametrize("rate", [1e-5, 0.3])
