@@ -4,6 +4,7 @@ import numpy as np
 
 from streamgmm.mixture.estep import assign
 from streamgmm.mixture.runs import MIN_ROWS, comes_in_runs
+from streamgmm.mixture.statistics import Responsibilities
 from streamgmm.online import arrival, lifecycle, review
 from streamgmm.online.admission import Admission, admit, all_flags, own_flags
 from streamgmm.online.block import Block, Floats, Ints, on_device, on_host
@@ -18,6 +19,8 @@ from streamgmm.online.settings import SCHEDULE
 from streamgmm.online.state import State
 from streamgmm.results import Alert
 
+_ROWS_FOR_RUNS = 4 * MIN_ROWS  # of an update; more would hardly change the verdict
+
 
 def update(state: State) -> list[Alert]:
     """Learn the pending rows that are admitted, and change the set of clusters. Returns the surge notices."""
@@ -30,7 +33,7 @@ def update(state: State) -> list[Alert]:
     traffic, silent = np.flatnonzero(admitted.traffic), np.r_[state.muted_ids, doubted]
     surges = find_surges(state.detectors.surges, clusters, rows, traffic, decay, silent)
     if _is_broad(state, rows.meta["cluster"][admitted.cluster]):
-        _follow_drift(state, rows[admitted.cluster])
+        _follow_drift(state, rows, np.flatnonzero(admitted.cluster))
     _learn(state, rows, admitted, admitted.cluster.astype(np.float64))
     if not state.stream.fixed_k:
         lifecycle.shape(state, state.emerging.young.table["announced"].copy())
@@ -68,8 +71,10 @@ def _is_broad(state: State, cluster: Ints) -> bool:
     return state.clusters.are_sampled_by(cluster, state.clock, state.half_life)
 
 
-def _follow_drift(state: State, rows: Block) -> None:
-    if (shift := state.clusters.common_shift(rows.x, on_device(rows.meta["cluster"], rows.x))) is not None:
+def _follow_drift(state: State, rows: Block, which: Ints) -> None:
+    row, cluster = on_device(which, rows.x), on_device(rows.meta["cluster"][which], rows.x)
+    resp = Responsibilities(row, cluster, rows.x.new_ones(len(which)))
+    if (shift := state.clusters.common_shift(rows.x, resp)) is not None:
         state.clusters.translate(shift)
         state.memory.translate(shift.cpu().numpy())
         state.emerging.translate(shift.cpu().numpy())
@@ -78,7 +83,10 @@ def _follow_drift(state: State, rows: Block) -> None:
 def _split_grown(state: State, rows: Block) -> None:
     """Before the rows are learned, so that a hidden topic leaves no trace in its cluster."""
     if len(rows) >= MIN_ROWS:
-        state.emerging.in_runs = comes_in_runs(len(rows), lambda at: rows[at.numpy()].x)
+        latest = rows.x[-_ROWS_FOR_RUNS:]
+        state.emerging.in_runs = comes_in_runs(
+            len(latest), lambda at: latest.index_select(0, at.to(latest.device))
+        )
     if state.emerging.in_runs:  # one long document would pass for one
         return
     flags = own_flags(state, rows)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from streamgmm.mixture.estep import Mixture, accumulate, distances_between
 from streamgmm.mixture.families import Gaussians, Prior
+from streamgmm.mixture.linalg import small_products
 from streamgmm.mixture.mstep import MStep
 from streamgmm.mixture.statistics import Responsibilities, Statistics
 from streamgmm.online.block import Floats, Ints, Mask, Records, joined, on_device, on_host
@@ -154,15 +155,13 @@ class Clusters:
         self.table["level"] *= ratio
         self.table["level_variance"] *= ratio**2
 
-    def common_shift(self, x: Tensor, cluster: Tensor) -> Tensor | None:
+    def common_shift(self, x: Tensor, resp: Responsibilities) -> Tensor | None:
         """Drift (D,) that all clusters share, which no single one sees enough rows to follow in time."""
         means = self.gaussians.means
-        counts = torch.bincount(cluster, minlength=len(means))
-        counts, busiest = counts.topk(min(len(means), LEARNING.drift_clusters))
-        sums = torch.zeros_like(means).index_add_(0, cluster, x)[busiest]
-        weights = counts.clamp_max(LEARNING.drift_rows).to(x.dtype)
-        offsets = (sums / counts.clamp_min(1)[:, None] - means[busiest]) * weights[:, None]
-        products = (offsets @ offsets.T).double()
+        counts, busiest = resp.totals(len(means)).topk(min(len(means), LEARNING.drift_clusters))
+        weights = counts.clamp_max(LEARNING.drift_rows)
+        offsets = (resp.means(x, means) - means)[busiest] * weights[:, None]
+        products = small_products(offsets[None], offsets.T[None])[0].double()
         everything = products.sum()
         agreement = products.fill_diagonal_(0).sum()
         if not agreement > LEARNING.drift_significance * (2 * products.square().sum()).sqrt():
