@@ -120,6 +120,10 @@ class _Consumer:
 
     def join(self, topics: Collection[str], on_assigned: Callable[[], None]) -> None:
         self._consumer.subscribe(list(topics), listener=_Listener(self._consumer, on_assigned))
+        # The client would take the partitions that it already knows for new ones just after joining. It would
+        # then join again, and the first messages would be read twice.
+        with _translated():
+            self._consumer._coordinator._handle_metadata_update(self._consumer._cluster)
 
     def seek(self, offsets: Offsets) -> None:
         if not self._consumer.subscription():

@@ -70,6 +70,19 @@ def test_scorers_with_different_clients_share_one_group(cluster, known_model):
     assert sorted(record["id"] for sink in sinks for record in sink.records) == sorted(keys)
 
 
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_lone_scorer_joins_once_and_so_repeats_nothing_of_a_backlog(cluster, known_model, caplog, name):
+    caplog.set_level("INFO", "streamgmm")
+    topic, sink = cluster.topic(2), ListSink()
+    keys = cluster.send(topic, draw(100))
+    with consuming(cluster.source(topic, SharedSource, name), sink, model=known_model, learn=False):
+        wait_for(lambda: cluster.committed(f"{topic}-group") == 100)
+        keys += cluster.send(topic, draw(100, seed=1))
+        wait_for(lambda: cluster.committed(f"{topic}-group") == 200)
+    assert caplog.text.count("this scorer now has") == 1
+    assert sorted(record["id"] for record in sink.records) == sorted(keys)
+
+
 def test_a_broker_that_offers_only_the_first_describe_cluster_is_not_asked_for_it(
     cli, own_kafka, known_model
 ):
