@@ -23,7 +23,7 @@ def is_due(state: State) -> bool:
     waited = state.clock - state.updated_at
     if _is_eventful(state) or waited >= 0.9 * _calm_interval(state):
         return True
-    return waited >= SCHEDULE.early_rows_per_cluster * len(state.clusters) and _has_busy_cluster(state)
+    return waited >= SCHEDULE.rows_per_cluster * len(state.clusters) and _has_busy_cluster(state)
 
 
 def _calm_interval(state: State) -> int:

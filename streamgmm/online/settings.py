@@ -41,8 +41,7 @@ class Schedule:
     young_interval: int = 4096  # rows; a young model still gains from every update
     settled_interval: int = 8192  # rows; by now scoring costs more than updating
     settled_interval_on_gpu: int = 32_768  # rows; likewise
-    rows_per_cluster: int = 8  # in a calm interval; each cluster that changes costs the same, however little
-    early_rows_per_cluster: int = 3  # before an early update, for the same reason
+    rows_per_cluster: int = 12  # between updates; each cluster that changes costs the same, however little
     checks_per_interval: int = 4  # for an early update; a GPU makes one, as it needs its batches whole
     early_update_excess: float = 8.0  # sd of one cluster's pending rows; a large surge is soon noticed
     merge_every: int = 4096  # rows, at least; clusters approach slowly

@@ -29,8 +29,10 @@ def examine_step(state: State, segment: int) -> list[Alert]:
         differs |= segment != WHOLE and not shift.is_real(state.geometry)  # it may have been a passing story
         test["affected"] += 0 if differs else SEQUENTIAL.step_rows
     else:
-        # The first step that shows a shift may also have rows from before it.
-        may_have_begun = not test["evidence"] and shift.carried <= DETECTION.shift_carried
+        # A segment's steps are slow, so one that also has rows from before the shift must count.
+        may_have_begun = (
+            segment != WHOLE and not test["evidence"] and shift.carried <= DETECTION.shift_carried
+        )
         differs = _has_begun(state, segment) if may_have_begun else _is_real(state, segment, shift)
         differs = differs and not _is_anothers(state, segment)
     if not test["evidence"]:
