@@ -9,8 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.linalg import small_products
-
 _NEXT, _LATER = 1, 8  # lags: in a run, neighbours are much more similar than rows eight apart
 _MIN_PROBES, _MAX_PROBES = 64, 1024
 MIN_ROWS = _MIN_PROBES * (_LATER + 1)
@@ -30,9 +28,8 @@ def comes_in_runs(count: int, read: Callable[[Tensor], Tensor]) -> bool:
         return False
     x = read((starts[:, None] + starts.new_tensor([0, _NEXT, _LATER])).flatten())
     triples = (x - x.mean(0)).view(len(starts), 3, -1)
-    products = small_products(triples, triples.mT)
-    lengths = products.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-12)
-    cosines = products[:, 0, 1:] / (lengths[:, :1] * lengths[:, 1:])
+    lengths = torch.linalg.vector_norm(triples, dim=2).clamp_min(1e-12)
+    cosines = torch.linalg.vecdot(triples[:, :1], triples[:, 1:]) / (lengths[:, :1] * lengths[:, 1:])
     near, far = cosines[(cosines < _COPY).all(1)].T  # copies are folded into one anyway
     if len(near) < _MIN_PROBES:
         return False

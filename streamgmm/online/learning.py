@@ -25,13 +25,14 @@ _ROWS_FOR_RUNS = 4 * MIN_ROWS  # of an update; more would hardly change the verd
 def update(state: State) -> list[Alert]:
     """Learn the pending rows that are admitted, and change the set of clusters. Returns the surge notices."""
     rows, clusters, rng = Block.join(state.pending), state.clusters, _rng(state)
-    if not state.stream.fixed_k:
+    in_runs = _judge_runs(state, rows)
+    if not state.stream.fixed_k and not in_runs:  # one long document would pass for a topic
         _split_grown(state, rows)
     admitted = admit(all_flags(state, rows), state.detectors.calm)
     decay = 0.5 ** ((state.clock - state.updated_at) / state.half_life)
     doubted = clusters.registry.ids[rows.meta["cluster"][admitted.traffic & ~admitted.cluster]]  # by junk
     traffic, silent = np.flatnonzero(admitted.traffic), np.r_[state.muted_ids, doubted]
-    surges = find_surges(state.detectors.surges, clusters, rows, traffic, decay, silent)
+    surges = find_surges(state.detectors.surges, clusters, rows, traffic, decay, silent, in_runs)
     if _is_broad(state, rows.meta["cluster"][admitted.cluster]):
         _follow_drift(state, rows, np.flatnonzero(admitted.cluster))
     _learn(state, rows, admitted, admitted.cluster.astype(np.float64))
@@ -80,15 +81,18 @@ def _follow_drift(state: State, rows: Block, which: Ints) -> None:
         state.emerging.translate(shift.cpu().numpy())
 
 
-def _split_grown(state: State, rows: Block) -> None:
-    """Before the rows are learned, so that a hidden topic leaves no trace in its cluster."""
+def _judge_runs(state: State, rows: Block) -> bool:
+    """Whether the traffic comes in runs. With too few rows to tell, the last verdict stands."""
     if len(rows) >= MIN_ROWS:
         latest = rows.x[-_ROWS_FOR_RUNS:]
         state.emerging.in_runs = comes_in_runs(
             len(latest), lambda at: latest.index_select(0, at.to(latest.device))
         )
-    if state.emerging.in_runs:  # one long document would pass for one
-        return
+    return state.emerging.in_runs
+
+
+def _split_grown(state: State, rows: Block) -> None:
+    """Before the rows are learned, so that a hidden topic leaves no trace in its cluster."""
     flags = own_flags(state, rows)
     cluster = rows.meta["cluster"][flags.fresh & ~flags.young]
     for birth in propose_splits(state.clusters, state.memory, cluster, state.updated_at):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from streamgmm.mixture.runs import comes_in_runs
 from streamgmm.online.alerts import make_alert, percent
 from streamgmm.online.block import Block, Floats, Ints
 from streamgmm.online.clusters.em import Clusters
@@ -13,7 +12,7 @@ from streamgmm.results import Alert
 
 
 def find_surges(
-    test: Cusum, clusters: Clusters, rows: Block, counted: Ints, decay: float, silent: Ints
+    test: Cusum, clusters: Clusters, rows: Block, counted: Ints, decay: float, silent: Ints, in_runs: bool
 ) -> list[Alert]:
     """One step of each cluster's test, on the `counted` rows. Clusters that surge together share one notice.
 
@@ -27,7 +26,7 @@ def find_surges(
     plausible = (table["count"] + 2 * np.sqrt(table["count"]) + 2) / total
     usual = np.maximum(plausible, table["peak_share"] * decay).clip(max=0.99)
     ratio = log_ratio(hits, trials, *times_odds(usual, DETECTION.surge_odds))
-    if ratio.max() > DETECTION.max_step and comes_in_runs(trials, lambda at: rows[counted[at.numpy()]].x):
+    if in_runs:
         ratio = np.minimum(ratio, DETECTION.max_step)  # or one long document would be a surge
     quiet = now["clock"] < table["quiet_until"]
     just_began = table["quiet_until"] - LEARNING.newborn_rows >= rows.meta["clock"][0] - 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamgmm.mixture.compiling import inner
 from streamgmm.online.block import Mask
-from streamgmm.online.discovery.neighbours import Remembered, log_choose
+from streamgmm.online.discovery.neighbours import Remembered
 from streamgmm.online.discovery.settings import Arrival
 from streamgmm.online.discovery.spheres import (
     Row,
@@ -62,7 +62,8 @@ def binomial_surprise(hits: int, misses: int, chance: float) -> float:
     """-log of the probability of so many hits or more."""
     trials, tail = hits + misses, 1e-300
     for k in range(hits, trials + 1):
-        tail += math.exp(log_choose(trials, k) + k * math.log(chance) + (trials - k) * math.log1p(-chance))
+        log_choices = math.lgamma(trials + 1) - math.lgamma(k + 1) - math.lgamma(trials - k + 1)
+        tail += math.exp(log_choices + k * math.log(chance) + (trials - k) * math.log1p(-chance))
     return -math.log(tail)
 
 

@@ -4,7 +4,7 @@ This finds a topic that is too close to its cluster for any one row's neighbours
 adds to the cluster's traffic and moves the mean of its later rows, while the old kind of row goes on coming.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -35,23 +35,25 @@ def propose_splits(clusters: Clusters, memory: Memory, cluster: Ints, since: int
 
 def has_grown(shapes: Gaussians, k: int, earlier: Floats, later: Floats, split_off: Floats) -> bool:
     """Whether rows like those `split_off` are far more of a cluster's later rows than of its earlier ones."""
-    ours, theirs = split_off.mean(0), np.r_[earlier, later].mean(0)
-    then, now = np.split(_nearer(shapes, k, np.r_[earlier, later, split_off], ours, theirs), [len(earlier)])
-    return bool(now.mean() >= DISCOVERY.min_growth * then.mean())
+    theirs = (earlier.sum(0) + later.sum(0)) / (len(earlier) + len(later))
+    is_nearer = _boundary(shapes, k, split_off.mean(0), theirs)
+    now = np.r_[is_nearer(later), is_nearer(split_off)]
+    return bool(now.mean() >= DISCOVERY.min_growth * is_nearer(earlier).mean())
 
 
-def _nearer(shapes: Gaussians, k: int, x: Floats, ours: Floats, theirs: Floats) -> Mask:
-    """The rows that are nearer to our point than to theirs, by the shape of cluster k."""
+def _boundary(shapes: Gaussians, k: int, ours: Floats, theirs: Floats) -> Callable[[Floats], Mask]:
+    """A test of which rows are nearer to our point than to theirs, by the shape of cluster k."""
     normal = shapes.solve(k, on_device(ours - theirs, shapes.means)).cpu().numpy()
-    return np.asarray(x @ normal >= (ours + theirs) @ normal / 2)
+    middle = (ours + theirs) @ normal / 2
+    return lambda x: x @ normal >= middle
 
 
 def _new_kind(shapes: Gaussians, k: int, earlier: Floats, later: Floats) -> Mask:
     """The later rows that are unlike the earlier ones. Half of the rows find them, and the rest test that."""
     old, new = earlier[::2].mean(0), later[::2].mean(0)
-    if (side := _nearer(shapes, k, later[::2], new, old)).any():
+    if (side := _boundary(shapes, k, new, old)(later[::2])).any():
         new = later[::2][side].mean(0)
-    then, now = np.split(_nearer(shapes, k, np.r_[earlier[1::2], later], new, old), [len(earlier) // 2])
+    then, now = map(_boundary(shapes, k, new, old), (earlier[1::2], later))
     hits, trials = now[1::2].sum(), len(now) // 2
     usual, raised = (then.sum() + 1) / (len(then) + 2), (hits + 1) / (trials + 2)
     is_significant = log_ratio(hits, trials, usual, raised) > DISCOVERY.growth_significance

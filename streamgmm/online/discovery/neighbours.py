@@ -4,11 +4,14 @@ import math
 from typing import NamedTuple
 
 from streamgmm.mixture.compiling import inner
+from streamgmm.mixture.simd import prefetch
 from streamgmm.online.block import Floats, Ints, Mask, Records
 from streamgmm.online.discovery.codes import encode, squared_steps
-from streamgmm.online.discovery.memory import Codes
+from streamgmm.online.discovery.memory import CODE_BLOCK, Codes
 from streamgmm.online.discovery.settings import Arrival
 from streamgmm.online.discovery.spheres import Space, Spheres, Vectors, distance
+
+_FETCHED_AHEAD = 8  # rows; a cluster's lie all over the memory
 
 
 class Remembered(NamedTuple):
@@ -31,8 +34,21 @@ class Search(NamedTuple):
 
 
 @inner
-def log_choose(n: float, k: float) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+def _surprise(drawn: int, newest: int, count: int) -> float:
+    """-log of the probability that rows which are drawn from `count` are all among the newest."""
+    odds = 1.0
+    for earlier in range(drawn):
+        odds *= (count - earlier) / (newest - earlier)
+    return math.log(odds)
+
+
+@inner
+def _fetch_previous(slot: int, memory: Remembered) -> int:
+    """The slot's predecessor, or any slot if it has none. Its code starts on its way to the cache."""
+    slot = max(memory.previous[slot], 0)
+    for j in range(0, memory.codes.shape[1], CODE_BLOCK):
+        prefetch(memory.codes, slot, j)  # type: ignore[call-arg]
+    return slot
 
 
 @inner
@@ -45,9 +61,11 @@ def _compare(
     """
     slots, distances, count = memory.slots, search.distances, 0
     near_copy = rules.near_copy * space.within / space.squared_step
-    other, last = slot, slots[slot]["clock"]
+    other, last, ahead = slot, slots[slot]["clock"], slot
+    for _ in range(_FETCHED_AHEAD):
+        ahead = _fetch_previous(ahead, memory)
     while memory.previous[other] >= 0 and count < rules.compared_rows:
-        other = memory.previous[other]
+        other, ahead = memory.previous[other], _fetch_previous(ahead, memory)
         if slots[other]["cluster_id"] != cluster_id or 0 < last - slots[other]["clock"] < space.run_rows:
             continue
         if not memory.is_coded[other]:
@@ -88,7 +106,7 @@ def newer_neighbours(
         if depth > rules.newest_rows or depth == count:
             break
         search.group[found], distances[age] = search.slots[age], math.inf
-        odds = log_choose(count, found) - log_choose(depth, found)
+        odds = _surprise(found, depth, count)
         if found >= rules.min_neighbours and odds > surprise:
             size, surprise = found + 1, odds
     return size, surprise

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgmm.mixture.compiling import inner
-from streamgmm.online.block import Ints, Records
+from streamgmm.online.block import Floats, Ints, Records
 from streamgmm.online.discovery.codes import encode, squared_steps
 from streamgmm.online.discovery.memory import Codes, blank_codes
 from streamgmm.online.discovery.settings import Arrival
@@ -28,11 +28,12 @@ class Spheres(NamedTuple):
     ids: Ints
     contenders: Ints  # the positions of all that may be active
     codes: Codes  # of their means
+    bounds: Floats  # on the contenders' scores for the row that they last competed for
 
 
 def of(means: Vectors, table: Records, ids: Ints, contenders: Ints | None = None) -> Spheres:
     contenders = np.arange(len(table)) if contenders is None else contenders
-    return Spheres(means, table, ids, contenders, blank_codes(*means.shape))
+    return Spheres(means, table, ids, contenders, blank_codes(*means.shape), np.empty(len(contenders)))
 
 
 class Space(NamedTuple):
@@ -97,18 +98,16 @@ def score(row: Row, spheres: Spheres, k: int, even_share: float, space: Space, r
 
 
 @inner
-def _may_reach(
-    least: float, row: Row, spheres: Spheres, k: int, log_even_share: float, space: Space, rules: Arrival
-) -> bool:
-    """Whether a sphere is active, and may score this much. It judges by codes, and takes no logarithm."""
-    entry = spheres.table[k]
-    if entry["active_until"] < row.clock:
-        return False
-    gain = _gain(entry["mean_rows"], space.within)
-    relative = squared_steps(row.code, spheres.codes[k]) * (space.squared_step / space.within)
-    fit = -space.features / 2 * (math.log(space.within) + (gain + relative) / (1 + gain))
-    prior = max((entry["last_seen"] - row.clock) * (1 / rules.recent_rows) + 2, log_even_share)
-    return bool(fit + prior + _CODE_ERROR > least)
+def _bound_scores(row: Row, spheres: Spheres, even_share: float, space: Space, rules: Arrival) -> None:
+    """From above, by codes. The loop has no logarithm and no branch, so its turns overlap."""
+    log_even_share, log_within = math.log(even_share), math.log(space.within)
+    for at, k in enumerate(spheres.contenders):
+        entry = spheres.table[k]
+        gain = _gain(entry["mean_rows"], space.within)
+        relative = squared_steps(row.code, spheres.codes[k]) * (space.squared_step / space.within)
+        fit = -space.features / 2 * (log_within + (gain + relative) / (1 + gain))
+        prior = max((entry["last_seen"] - row.clock) * (1 / rules.recent_rows) + 2, log_even_share)
+        spheres.bounds[at] = fit + prior + _CODE_ERROR if entry["active_until"] >= row.clock else -math.inf
 
 
 @inner
@@ -116,9 +115,10 @@ def compete(
     row: Row, spheres: Spheres, even_share: float, rival: float, space: Space, rules: Arrival
 ) -> tuple[int, float]:
     """The best active sphere and its score, if that beats the rival's. Otherwise -1 and the rival's."""
-    best, best_score, log_even_share = -1, rival, math.log(even_share)
-    for k in spheres.contenders:
-        if _may_reach(best_score, row, spheres, k, log_even_share, space, rules):
+    _bound_scores(row, spheres, even_share, space, rules)
+    best, best_score = -1, rival
+    for at, k in enumerate(spheres.contenders):
+        if spheres.bounds[at] > best_score:
             own = score(row, spheres, k, even_share, space, rules)
             if own > best_score:
                 best, best_score = k, own
@@ -129,10 +129,10 @@ def compete(
 def total_odds(
     row: Row, spheres: Spheres, even_share: float, best: float, space: Space, rules: Arrival
 ) -> float:
-    """Of the active spheres, against the best score."""
-    total, log_even_share = 0.0, math.log(even_share)
-    for k in spheres.contenders:
-        if _may_reach(best - _NEGLIGIBLE, row, spheres, k, log_even_share, space, rules):
+    """Of the active spheres, against the best score. They must have competed for this row."""
+    total = 0.0
+    for at, k in enumerate(spheres.contenders):
+        if spheres.bounds[at] > best - _NEGLIGIBLE:
             total += math.exp(score(row, spheres, k, even_share, space, rules) - best)
     return total
 
