@@ -91,8 +91,9 @@ def all_weights(shard: Shard, sample_weight: Array | None) -> Tensor | None:
 
 def finite_rows(x: Tensor) -> Tensor:
     """A mask (n,)."""
-    finite = x.sum(1).isfinite()  # one quick pass settles it, unless a sum has overflowed
-    return finite if finite.all() else x.isfinite().all(1)
+    if math.isfinite(x.sum().item()):  # one quick pass settles it, unless the sum has overflowed
+        return x.new_ones(len(x), dtype=torch.bool)
+    return x.isfinite().all(1)
 
 
 def require_finite(x: Tensor, positions: Tensor | range) -> None:
