@@ -137,6 +137,6 @@ def _restore(state: State, older: State) -> Outcome:
     for field in fields(State):
         if field.name not in _KEPT_BY_A_ROLLBACK:
             setattr(state, field.name, getattr(older, field.name))
-    summary = f"rolled back to version {older.version}, from row {older.rows_seen:,}"
+    summary = f"rolled back to version {older.version}, as it was at row {older.rows_seen:,}"
     summary += f", and retired {dropped:,} cluster{'s' * (dropped > 1)} that it lacks" * (dropped > 0)
     return Outcome(summary, state.recorded(resolved))
