@@ -142,6 +142,13 @@ def test_lines_that_never_vary_get_ids_where_many_such_lines_recur():
     np.testing.assert_array_equal(np.r_[first, copy_of(twin).process(x[777:]).cluster_id], result.cluster_id)
 
 
+def test_posts_that_are_shared_a_few_times_get_no_ids():
+    topics = Topics(KNOWN + 12, 192)
+    model, posts = known_model(topics), log_lines(topics, 12)
+    model.process(topics.mix(topics.rows(5400, KNOWN), posts.repeat(10, 0)))
+    assert model.n_clusters == KNOWN
+
+
 def test_recurring_lines_get_ids_though_a_wide_cluster_makes_them_no_outliers():
     topics = Topics(KNOWN, 192, 0.8)
     topics.centres[0] = 0

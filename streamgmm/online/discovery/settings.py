@@ -27,7 +27,7 @@ class Discovery:
     flood_copies: int = 64  # of one such row within the next; stuck producers pass 6% of the traffic
     flood_rows: int = 1024  # rows
     lasting_flood: int = 256  # rows of a flood that end a young cluster; a log's bursts are shorter
-    recurring_repeats: int = 3  # of one such row among the recent rows; retweets seldom reach it
+    recurring_repeats: int = 12  # of one such row among the recent rows; retweets seldom reach it
     recurring_vectors: int = 4  # with so many; a flood is one or two, and popular queries give up to three
     notice_rows: int = 32  # a young cluster's rows; from here on it is news, and has enough for a shape
     together_rows: int = 2048  # rows between births that share a notice; two of the shortest checks
