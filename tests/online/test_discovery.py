@@ -145,7 +145,8 @@ def test_lines_that_never_vary_get_ids_where_many_such_lines_recur():
 def test_posts_that_are_shared_a_few_times_get_no_ids():
     topics = Topics(KNOWN + 12, 192)
     model, posts = known_model(topics), log_lines(topics, 12)
-    model.process(topics.mix(topics.rows(5400, KNOWN), posts.repeat(10, 0)))
+    for post in posts:
+        model.process(topics.mix(topics.rows(400, KNOWN), post[None].repeat(10, 0)))
     assert model.n_clusters == KNOWN
 
 
