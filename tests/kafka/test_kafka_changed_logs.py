@@ -17,7 +17,7 @@ from streamgmm.connectors.kafka.client import Bounds, Fetched, Partition
 from streamgmm.connectors.kafka.history import History, Mark
 from streamgmm.online import storage
 
-RELEASED = Path(__file__).parents[1] / "online/released/1-kafka"
+RELEASED = Path(__file__).parents[1] / "online/released"
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -87,9 +87,10 @@ def test_a_marker_that_compaction_has_emptied_is_passed(cli, own_broker, known_m
             assert ids(cli(*kafka.consume(topic, *options, "--kafka-client", name))) == keys
 
 
-def test_a_state_that_release_0_1_0_wrote_is_checked_against_the_log_and_goes_on(cli, kafka):
+@pytest.mark.parametrize("folder", ["1-kafka", "2-kafka"])
+def test_a_state_that_a_release_wrote_is_checked_against_the_log_and_goes_on(folder, cli, kafka):
     def fill(delay_ms):
-        messages = np.load(RELEASED / "messages.npz")
+        messages = np.load(RELEASED / "1-kafka/messages.npz")
         columns = (
             messages["vector"],
             messages["partition"].tolist(),
@@ -100,7 +101,7 @@ def test_a_state_that_release_0_1_0_wrote_is_checked_against_the_log_and_goes_on
                 producer.send(topic, vector.tobytes(), b"m%d" % number, None, partition, time)
 
     # The copy is moved to this broker, under a topic of its own. All else is as the release stored it.
-    topic, stored = kafka.topic(2), storage.read(RELEASED / "state/checkpoint.safetensors")
+    topic, stored = kafka.topic(2), storage.read(RELEASED / folder / "state/checkpoint.safetensors")
     position = stored.extra["checkpoint"]["source"]
     with closing(kafka.product_client().admin()) as admin:
         position["kafka_cluster"] = admin.metadata([topic]).cluster_id

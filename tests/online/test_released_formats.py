@@ -21,6 +21,8 @@ RELEASED = Path(__file__).with_name("released")
 FILES = sorted(RELEASED.glob("*.safetensors"))
 PYTHON = RELEASED / "1-python"
 ROWS = np.load(PYTHON / "rows.npy")
+TEXT = ("--text-field", "text")
+ALL_FIELDS = (*TEXT, "--time-field", "time", "--segment-field", "tenant", "--keep-fields", "page")
 
 
 def test_every_released_format_has_its_files():
@@ -71,28 +73,46 @@ def columns_of(text):
     return {name: [record[name] for record in records] for name in records[0]}
 
 
-@pytest.mark.parametrize("folder", ["1-incident", "1-provisional", "1-kafka", "1-snapshot"])
+@pytest.mark.parametrize(
+    "folder", ["1-incident", "1-provisional", "1-kafka", "1-snapshot", "2-incident", "2-kafka"]
+)
 def test_inspect_shows_all_that_the_release_showed(folder, cli):
-    (path,) = (RELEASED / folder).glob("*/*.safetensors")
+    path = min((RELEASED / folder).glob("*/*.safetensors"))  # the checkpoint, and not an older one
     facts = expected_of(folder)["inspect"]
-    opened = json.loads(json.dumps(Model.load(path).snapshot().description)) | {"format_version": 1}
-    assert opened["stream"].pop("max_junk") == StreamOptions.max_junk
-    for shown in (json.loads(cli("inspect", path, "--json").stdout), opened):
+    Model.load(path).save("saved-again.safetensors")
+    again = json.loads(cli("inspect", "saved-again.safetensors", "--json").stdout)
+    again["format_version"] = facts["format_version"]
+    if facts["format_version"] == 1:
+        assert again["stream"].pop("max_junk") == StreamOptions.max_junk
+    for shown in (json.loads(cli("inspect", path, "--json").stdout), again):
         pairs = zip(shown["clusters"], facts["clusters"], strict=True)  # a cluster has more fields by now
         assert shown | {"clusters": [{name: ours[name] for name in old} for ours, old in pairs]} == facts
 
 
-@pytest.mark.parametrize("folder", ["1-incident", "1-provisional"])
-def test_a_released_state_goes_on_from_its_positions_as_the_release_did(folder, cli, tmp_path):
+@pytest.mark.parametrize(
+    ("folder", "fields"), [("1-incident", TEXT), ("1-provisional", TEXT), ("2-incident", ALL_FIELDS)]
+)
+def test_a_released_state_goes_on_from_its_positions_as_the_release_did(folder, fields, cli, tmp_path):
     shutil.copytree(RELEASED / folder, tmp_path, dirs_exist_ok=True)
     alerts = tmp_path / "alerts.jsonl"
     earlier = alerts.read_text()
-    alerts.write_text(earlier + "a line that a crash left after the checkpoint\n" * bool(earlier))
-    run = cli("consume", "input", "--state", "state", "--alerts", alerts, "--text-field", "text")
+    alerts.write_text(earlier + "a line that a crash left after the checkpoint\n" * (folder == "1-incident"))
+    run = cli("consume", "input", "--state", "state", "--alerts", alerts, *fields)
     assert alerts.read_text().startswith(earlier)
     later = parse_lines(alerts.read_text().removeprefix(earlier))
     assert_same_answers(columns_of(run.stdout) | {"alerts": later}, expected_of(folder)["next"])
     assert describe(tmp_path / "state")["model_id"] == expected_of(folder)["inspect"]["model_id"]
+
+
+def test_a_released_state_keeps_its_history_and_its_log_and_rolls_back(cli, tmp_path):
+    folder = RELEASED / "2-incident"
+    shutil.copytree(folder / "state", tmp_path / "state")
+    cli("inspect", "state", "--history", "history.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "history.csv"), pd.read_csv(folder / "history.csv"))
+    log = json.loads(cli("state", "log", "state", "--json").stdout)
+    assert log == expected_of(folder)["log"]
+    cli("state", "rollback", "state", "--to", log["checkpoints"][0]["version"])
+    assert not describe(tmp_path / "state")["open_incidents"]
 
 
 def test_a_released_kafka_state_keeps_its_offsets():
@@ -115,6 +135,13 @@ def test_a_released_pickle_goes_on_as_the_release_did(monkeypatch):
     assert gmm.feature_names_in_.tolist() == list("abcdef")
     result = gmm.process(pd.DataFrame(ROWS, columns=list("abcdef")))
     assert_same_answers(vars(result) | {"alerts": [a.to_dict() for a in result.alerts]}, expected["next"])
+
+
+def test_a_released_pickle_of_format_2_answers_as_the_release_did():
+    gmm = pickle.loads((RELEASED / "2-python" / "estimator.pickle").read_bytes())
+    expected = expected_of("2-python")["estimator"]
+    assert (gmm.cluster_ids_.tolist(), gmm.half_life) == (expected["cluster_ids"], 5000)
+    assert_same_answers(vars(gmm.evaluate(pd.DataFrame(ROWS, columns=list("abcdef")))), expected["next"])
 
 
 @pytest.mark.parametrize("name", ["warming-up.pickle", "warming-up.safetensors"])
@@ -142,8 +169,10 @@ def test_a_released_model_keeps_the_evidence_and_the_rows_of_an_unfinished_step(
 
 
 @pytest.mark.parametrize("name", ["monitor.pt", "hooked-network.pt"])
-def test_a_released_monitor_goes_on_as_the_release_did(name):
-    saved, expected = torch.load(PYTHON / name, weights_only=name == "monitor.pt"), expected_of(PYTHON)
+@pytest.mark.parametrize("folder", ["1-python", "2-python"])
+def test_a_released_monitor_goes_on_as_the_release_did(folder, name):
+    saved = torch.load(RELEASED / folder / name, weights_only=name == "monitor.pt")
+    expected = expected_of(folder)
     network, monitor = saved["network"], saved["monitor"]
     if name == "monitor.pt":
         network = torch.nn.Linear(6, 5)
