@@ -82,7 +82,10 @@ def _confirm(state: State, cluster_id: int) -> bool:
 
 
 def _is_fragment(state: State, slots: Ints, other: int) -> bool:
-    """A new kind of row is an episode of a new cluster, but beside an old one it is a topic."""
+    """A busy new topic may be born twice, in halves whose means differ.
+
+    A new kind of row is an episode of a new cluster, but beside an old one it is a topic.
+    """
     if not _have_one_peak(state, slots, state.memory.of_cluster(other)):
         return False
     is_old = (state.clusters.table["whole_until"][state.clusters.registry.ids == other] <= state.clock).any()
