@@ -22,6 +22,7 @@ _PROBES_AT_A_TIME = 128
 _STANDARD_ERRORS = 3  # under the mutual share; more probes would hardly ever make up for so many
 _NEIGHBOURS = 8  # of a row, that it may be linked to; about the chunks of a document
 _MUTUAL_SHARE = 0.89  # of rows; independent texts reach 0.88, and chunks of articles start at 0.90
+_TOPICS = 128  # rounding must resolve the rows of a topic, but need not those of a group
 MAX_GROUP = 12  # rows; a larger one may be a whole topic, which will come again
 
 
@@ -51,7 +52,8 @@ def comes_in_groups(x: Tensor) -> bool:
 
 def neighbour_groups(x: Tensor) -> Tensor:
     """The first row (n,) of each row's group. Mutual neighbours are joined, the closest first."""
-    distances, positions = (found[:, 1:].cpu().numpy() for found in nearest_rows(x, x, _NEIGHBOURS + 1))
+    nearest = nearest_rows(rounded_for(x, _TOPICS), x, _NEIGHBOURS + 1)  # with the row itself
+    distances, positions = (found.cpu().numpy() for found in nearest)
     rows = np.arange(len(x))
     row, rank = np.nonzero((positions[positions] == rows[:, None, None]).any(2) & (positions > rows[:, None]))
     order = distances[row, rank].argsort(kind="stable")

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BLOCK = 128  # columns
+
 
 def positions_at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and columns, in row order, at which (n, K) is at most each row's limit (n, 1)."""
@@ -26,6 +28,23 @@ def smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The few smallest values of each row and their columns, in order. Consumes `values`."""
     if not values.is_cpu:
         return values.topk(count, largest=False)
+    if count > 1 and values.shape[1] > 4 * count * _BLOCK:
+        shortlist = _columns_of_least_blocks(values, count)
+        least, places = _smallest_by_passes(values.gather(1, shortlist), count)
+        return least, shortlist.gather(1, places)
+    return _smallest_by_passes(values, count)
+
+
+def _columns_of_least_blocks(values: Tensor, count: int) -> Tensor:
+    """A row's few smallest values lie in as many blocks with the least minima, or after the last block."""
+    whole = values.shape[1] // _BLOCK * _BLOCK
+    minima = values.unfold(1, _BLOCK, _BLOCK).amin(2)
+    blocks = minima.topk(count, largest=False)[1].sort()[0]
+    columns = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+    return torch.cat([columns, torch.arange(whole, values.shape[1]).expand(len(values), -1)], 1)
+
+
+def _smallest_by_passes(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     least, columns = [], []
     for _ in range(count):  # a vectorised pass for each is faster than one partition
         columns.append(column := row_argmin(values)[:, None])

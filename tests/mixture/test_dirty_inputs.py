@@ -23,8 +23,9 @@ def dirty_rows(topics, clean):
     return topics.mix(clean, noise(topics, 30), clean[:1] * 1e4, copies)
 
 
-def test_nearest_rows_agree_with_scipy():
-    x = np.random.default_rng(0).normal(size=(300, 7))
+@pytest.mark.parametrize("rows", [300, 3072, 3199], ids=["few", "whole blocks", "blocks and a rest"])
+def test_nearest_rows_agree_with_scipy(rows):
+    x = np.random.default_rng(0).normal(size=(rows, 7))
     distances, positions = nearest_rows(torch.tensor(x[:200]), torch.tensor(x), 5)
     wanted = cdist(x[:200], x, "sqeuclidean")
     np.testing.assert_array_equal(positions, wanted.argsort(1)[:, :5])

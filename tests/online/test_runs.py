@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from model_helpers import Topics, fired, fit
+from sklearn.metrics import adjusted_rand_score
 
 from streamgmm.mixture import fit as fitting
 from streamgmm.mixture.comparison import compare, plan
-from streamgmm.mixture.neighbours import comes_in_groups
+from streamgmm.mixture.neighbours import comes_in_groups, neighbour_groups
 from streamgmm.mixture.runs import comes_in_runs
 from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
@@ -60,6 +61,14 @@ def test_a_fit_on_shuffled_chunks_is_calibrated_too(sample_rows, monkeypatch):
 
 def test_independent_rows_are_not_taken_for_shuffled_chunks():
     assert not comes_in_groups(torch.from_numpy(Topics(40, 96).rows(4000)))
+
+
+@pytest.mark.parametrize("separation", [1.5, 100], ids=["loose topics", "topics too tight for rounding"])
+def test_shuffled_chunks_are_grouped_by_document(separation):
+    topics = Topics(12, 128, separation)
+    order = topics.rng.permutation(6000)
+    x, document = chunks(topics, [12] * 500)[order], order // 12
+    assert adjusted_rand_score(document, neighbour_groups(torch.from_numpy(x))) > 0.95
 
 
 def test_many_small_topics_are_not_held_out_like_documents(monkeypatch):
