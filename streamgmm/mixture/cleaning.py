@@ -13,73 +13,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from streamgmm.mixture.kmeans import distance_offsets
-from streamgmm.mixture.linalg import squared_norms, tile_size
-from streamgmm.mixture.neighbours import nearest_rows
-from streamgmm.mixture.rounding import Points, Rounded, rounded_if_faster
+from streamgmm.mixture.isolation import Isolation
+from streamgmm.mixture.linalg import squared_norms
 from streamgmm.mixture.rows import Rows, fingerprints
-from streamgmm.mixture.sample import Sample, as_copies, distinct
+from streamgmm.mixture.sample import Sample, distinct
 
 _MIN_ROWS = 32  # distinct ones; fewer do not show what is usual
-_NEIGHBOURS = 4  # rows, counting itself, that must be within a row's reach; so many make a rare topic
-_PROBES = 256  # rows whose nearest neighbours are measured; enough for a quantile in the bulk
-_USUAL = 0.8  # the quantile of that distance; so up to a fifth of the rows can be junk
-_SPREAD = 5.0  # over the root of D: the share by which a Gaussian's own rows may exceed that distance
-_CLOSE = 0.375  # a similarity; most off-topic texts lack such neighbours, and 1% to 3% of ordinary ones
-_CHANCE = 1.15  # times the largest cosine that unrelated directions reach; a higher one is a resemblance
-_WILD = 200.0  # times the squared radius of nine rows in ten; no neighbour is further away
 _FLOOD = 3.0  # times the weight that 99% of the distinct rows stay within
 _ROUNDING = 0.1  # of a usual value; far above an embedder's noise, and far below the gap between two texts
-_FIRST_REFERENCES = 32  # rows; the rows of a few large topics find their neighbours among so few
-
-
-@dataclass(frozen=True, eq=False)
-class _Neighbourhood:
-    """The similarity of two rows is 1 less their squared distance over that from the first to a typical row.
-
-    For rows of equal length that is their cosine, seen from the middle of all rows.
-    """
-
-    points: Points  # the rows (n, D) to search among, in random order
-    copies: Tensor  # (n,): how many rows each counts as
-    centre: Tensor  # (D,)
-    radius: float  # their median squared distance from it
-    least_reach: float  # the squared distance within which rows are neighbours, whatever their similarity
-    most_reach: float
-
-    @classmethod
-    def of(cls, sample: Sample) -> Self:
-        x, probes = sample.x, sample.x[:: -(-len(sample.x) // _PROBES)]
-        lengths = squared_norms(x - (centre := probes.median(0).values))
-        gaps = nearest_rows(probes, x, _NEIGHBOURS)[0][:, -1]
-        least = float(gaps.quantile(_USUAL)) * (1 + _SPREAD / math.sqrt(x.shape[1]))
-        reaches = least, _WILD * float(lengths.quantile(0.9))
-        plain = cls(rounded_if_faster(x), torch.ones_like(lengths), centre, float(lengths.median()), *reaches)
-        # A row that recurs, such as a fixed log line, is its own neighbour. A failing embedder's is not.
-        copies = as_copies(sample.weight)
-        if sample.is_wide:
-            repeated = (copies > 1).nonzero()[:, 0]
-            copies[repeated[plain.isolated(x[repeated], plain.chance_similarity)]] = 1
-        return replace(plain, copies=copies)
-
-    @property
-    def chance_similarity(self) -> float:
-        rows, features = len(self.points), len(self.centre)
-        return min(_CHANCE * math.sqrt(2 * math.log(rows) / features), _CLOSE)
-
-    def isolated(self, x: Tensor, similarity: float) -> Tensor:
-        """A mask (m,) of rows with too few so similar. Each round searches further for those still short."""
-        typical = squared_norms(x - self.centre) + self.radius
-        reach = ((1 - similarity) * typical).clamp_(self.least_reach, self.most_reach) - squared_norms(x)
-        found, short = x.new_zeros(len(x)), torch.arange(len(x), device=x.device)
-        start, stop = 0, _FIRST_REFERENCES
-        points = Rounded.of(x) if isinstance(self.points, Rounded) else x
-        while len(short) and len(references := self.points[start:stop]):
-            for rows in torch.split(short, max(tile_size(x) // (4 * max(len(references), x.shape[1])), 256)):
-                within = distance_offsets(points[rows], references).le_(reach[rows, None])
-                found[rows] += within @ self.copies[start:stop]
-            short, start, stop = short[found[short] < _NEIGHBOURS], stop, 2 * stop
-        return found < _NEIGHBOURS
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,15 +74,15 @@ def clean(rows: Rows, sample: Sample) -> tuple[Sample, SetAside]:
     floods, folded = _Floods.fold(sample)
     if len(folded.x) < _MIN_ROWS:
         return sample, SetAside()
-    neighbourhood, shares = _Neighbourhood.of(folded), sample.x.new_ones(len(rows.x))
+    isolation, shares = Isolation.of(folded, rows.frame), sample.x.new_ones(len(rows.x))
     for place, block in rows.blocks():
-        shares[place] = floods.kept_shares(block) * ~neighbourhood.isolated(block, _CLOSE)
+        shares[place] = floods.kept_shares(block) * ~isolation.strays(block)
     counted = (shares if rows.weight is None else shares[rows.weight > 0]).double()
     counts = ranks.gather((float((counted == 0).sum()), float((1 - counted[counted > 0]).sum())))
     rows.reweigh(shares)
     position, order = folded.position.sort()
     weight = folded.weight * shard.join(shares[shard.own(position)])[order.argsort()]
     junk = weight == 0
-    junk[weight == 0] = neighbourhood.isolated(folded.x[junk], neighbourhood.chance_similarity)
+    junk[weight == 0] = isolation.junk(folded.x[junk])
     kept = replace(folded, weight=weight)[~ranks.broadcast(junk)]
     return kept, SetAside(*(round(sum(of_ranks)) for of_ranks in zip(*counts, strict=True)))

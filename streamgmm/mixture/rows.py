@@ -182,10 +182,23 @@ class Frame:
         farthest = _FARTHEST[self.dtype]
         return (x - self.centre.to(x.dtype)).mul_(1 / self.scale).clamp_(-farthest, farthest).to(self.dtype)
 
+    def lengths(self, points: Tensor) -> Tensor:
+        """The distances of points from the user's origin, in the frame's units."""
+        norms: Tensor = torch.linalg.vector_norm(self._from_origin(points), dim=1)
+        return norms
+
     def log_norms(self, points: Tensor) -> Tensor:
         """The logarithm of the length that points have in the user's units, less that of `scale`."""
-        norms: Tensor = torch.linalg.vector_norm(points + (self.centre / self.scale).to(points.dtype), dim=1)
-        return norms.clamp_(1e-30, 1e30).log_()
+        return self.lengths(points).clamp_(1e-30, 1e30).log_()
+
+    def polar(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The `lengths` (n,) of points, and the unit vectors (n, D) from the user's origin towards them."""
+        vectors = self._from_origin(points)
+        lengths = torch.linalg.vector_norm(vectors, dim=1)
+        return lengths, vectors.div_(lengths.clamp_min(1e-30)[:, None])
+
+    def _from_origin(self, points: Tensor) -> Tensor:
+        return points + (self.centre / self.scale).to(points.dtype)
 
     def inverse_transform(self, points: Tensor) -> Tensor:
         """Points of the frame in the user's units, as float64."""

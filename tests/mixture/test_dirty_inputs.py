@@ -47,6 +47,33 @@ def test_junk_gets_no_cluster_bends_none_and_sets_no_threshold(family, count):
     assert (model.summary.n_isolated, model.summary.n_copies) == (31, 1498)
 
 
+@pytest.mark.parametrize("length", [0, 1e-7, 0.01])
+def test_zero_vectors_are_junk_and_hide_no_noise(length):
+    topics = Topics(6, 384, separation=1.1, unit=True)
+    model = fit(topics.mix(topics.rows(1000), noise(topics, 30), length * noise(topics, 20)), "auto")
+    assert (model.n_clusters, model.summary.n_isolated) == (6, 50)
+    assert model.score(noise(topics, 200)).is_anomaly.all()
+
+
+def test_noise_is_junk_among_rows_of_uneven_length():
+    topics = Topics(6, 256, unit=True)
+    clean = topics.rows(2000) * topics.rng.lognormal(0, 0.4, (2000, 1)).astype(np.float32)
+    assert fit(clean, 6).summary.n_isolated == 0
+    assert fit(topics.mix(clean, noise(topics, 60)), 6).summary.n_isolated == 60
+
+
+@pytest.mark.parametrize(("separation", "width"), [(1, 1), (10, 1), (10, 2), (1000, 1)])
+@pytest.mark.parametrize("features", [48, 384])
+def test_a_rare_cluster_around_the_origin_is_learned(features, separation, width):
+    rng = np.random.default_rng(0)
+    centres = np.r_[np.zeros((1, features)), separation * rng.normal(size=(4, features))]
+    topic = np.repeat(range(5), [100, 500, 500, 500, 500])
+    x = centres[topic] + rng.normal(size=(len(topic), features)) * np.where(topic, 1, width)[:, None]
+    model = fit(x, 5)
+    assert model.summary.n_isolated == 0
+    assert adjusted_rand_score(topic, model.score(x).cluster_id) > 0.99
+
+
 def test_junk_outside_the_sample_is_set_aside_too(monkeypatch):
     monkeypatch.setattr(fitting, "_SAMPLE_ROWS", 600)
     topics = Topics(6, 128, unit=True)
