@@ -22,7 +22,6 @@ _CLOSE = 0.375  # a similarity; most off-topic texts lack such neighbours, and 1
 _CHANCE = 1.15  # times the largest cosine that unrelated directions reach; a higher one is a resemblance
 _WILD = 200.0  # times the squared radius of nine rows in ten; no neighbour is further away
 _FIRST_REFERENCES = 32  # rows; the rows of a few large topics find their neighbours among so few
-_ROWS_AT_A_TIME = 1024  # so that a sample of even lengths is never copied whole
 _SHORT = 0.9  # of the median length; a longer row is too little nearer to noise to pass for its neighbour
 _NEGLIGIBLE = 0.1  # of a short row's length and of the least reach; a row under both is a zero vector
 
@@ -91,11 +90,11 @@ class _Directions:
         # Further from the origin a short row is a wild one, and directions differ by little but rounding.
         if not sample.is_wide or frame.lengths(by_distance.centre[None]) ** 2 > by_distance.most_reach:
             return None
-        lengths = torch.cat([frame.lengths(rows) for rows in torch.split(sample.x, _ROWS_AT_A_TIME)])
+        lengths, directions = frame.polar(sample.x)
         if lengths.min() >= _SHORT * (usual := float(lengths.median())):
             return None
         zero_length = _NEGLIGIBLE * min(float(lengths.quantile(0.1)), math.sqrt(by_distance.least_reach))
-        neighbourhood = _Neighbourhood.of(replace(sample, x=frame.polar(sample.x)[1])[lengths > zero_length])
+        neighbourhood = _Neighbourhood.of(replace(sample, x=directions)[lengths > zero_length])
         return cls(frame, neighbourhood, max(by_distance.least_reach, (usual / 2) ** 2), zero_length)
 
     def isolated(self, x: Tensor, similarity: float) -> Tensor:
