@@ -2,10 +2,13 @@
 
 import inspect
 import logging
+import os
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -36,13 +39,26 @@ def _checksum(module: str) -> int:
     return zlib.crc32("".join(sorted(sources)).encode())
 
 
+@contextmanager
+def _cache_outside_the_package() -> Iterator[None]:
+    """pip would leave the cache behind, and the emptied package would then hide an editable install."""
+    config: Any = numba.config
+    chosen = config.CACHE_DIR
+    config.CACHE_DIR = chosen or str(Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "numba").expanduser())
+    try:
+        yield
+    finally:
+        config.CACHE_DIR = chosen
+
+
 def compiled(function: _Function) -> _Function:
     """Compiled on first use, and cached. It releases the GIL, and may add up its sums in any fixed order."""
     options = _ARITHMETIC | {"nogil": True, "no_cfunc_wrapper": True}
     try:
         # Numba names its cache after the function, and would miss a change to a helper in another file.
         function.__qualname__ += f"_{_checksum(function.__module__):x}"
-        return cast(_Function, numba.njit(cache=True, **options)(function))
+        with _cache_outside_the_package():
+            return cast(_Function, numba.njit(cache=True, **options)(function))
     except (OSError, RuntimeError):  # there is no source, or no folder for the cache can be written to
         return cast(_Function, numba.njit(**options)(function))
 
