@@ -21,10 +21,12 @@ logging.getLogger("streamgmm.compiling").disabled = True  # or a test's log woul
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a broker, or a pair of ranks, run in one process. Kafka's mostly wait."""
+    """Tests that share a broker, a pair of ranks, or a file's fixtures and loops run in one process."""
     for item in items:
-        if (folder := item.path.parent.name) in ("kafka", "distributed"):
-            item.add_marker(pytest.mark.xdist_group(folder))
+        folder = item.path.parent.name
+        item.add_marker(
+            pytest.mark.xdist_group(folder if folder in ("kafka", "distributed") else item.path.stem)
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,6 @@ from streamgmm.online.model import Model
 from streamgmm.options import FitOptions
 from streamgmm.report import write_report
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PAGES, WIDE, NARROW = ("incident", "input", "fit", "themes"), 1280, 390
 MARKUP = "<img src=x onerror=\"document.title='ran'\">"
