@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import isolated
+from harness import isolated, restart_without_blas_pins
 from inputs import labelled
 from sklearn.cluster import MiniBatchKMeans
 from sklearn.metrics import normalized_mutual_info_score as nmi
@@ -208,6 +208,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--limit", type=float, default=600, help="seconds for each trial")
     options = parser.parse_args()
+    restart_without_blas_pins()
     warnings.simplefilter("ignore")
     print(f"{options.data.name:22}" + "".join(f"{name:>10}" for name in COLUMNS))
     for method in options.only:

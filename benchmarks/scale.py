@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import machine, memory_in_use, print_header, print_row
+from harness import machine, memory_in_use, print_header, print_row, restart_without_blas_pins
 from inputs import generated
 
 from streamgmm import StreamingGMM
@@ -72,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     chosen = parser.parse_args().parts
+    restart_without_blas_pins()
     print(machine())
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
